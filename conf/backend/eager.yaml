@@ -1,0 +1,1 @@
+# The plain PyTorch formula. It runs wherever torch does.

@@ -1,0 +1,2 @@
+# PyTorch's SDPA, held to its memory-efficient kernel.
+devices: [cuda]

@@ -1,0 +1,2 @@
+# PyTorch's SDPA, held to its fused CPU kernel.
+devices: [cpu]

@@ -1,0 +1,5 @@
+requires: [triton]
+install: pip install 'triton>=3.6'
+devices: [cuda]
+min_sm: 80
+interpreter: TRITON_INTERPRET

@@ -1,0 +1,35 @@
+defaults:
+  - _self_
+  - kernel: null
+  - shape: null      # left out: the kernel's default
+  - dtype: null      # left out: the kernel's default
+  - backend: null    # left out: all of the kernel's backends
+  - recipe: null     # left out: usual
+  - experiment: null
+
+# Each of these is an axis too.
+impl: null           # your function: mine.py:fn or pkg.module:fn
+baseline: auto       # auto, none, or a backend's name
+device: auto         # auto, cuda, cpu
+mode: fwd            # fwd, bwd
+seed: 0
+timeout: 600         # seconds for one case
+timer: auto          # auto (cupti on a GPU, wall on a CPU), cupti, events, graph, wall, none
+trace: false         # save a profiler trace of one call
+sampling:
+  warmup_s: 0.25
+  budget_s: 1.5
+  precision: 0.003   # stop once the 95% intervals are this close to their estimates
+  min_samples: 6
+  max_samples: 2000
+
+# These hold for the whole sweep.
+out: null            # left out: a new folder in outputs/
+resume: false
+dry_run: false
+in_process: false    # run one case in this process, for pdb, ncu and compute-sanitizer
+gpus: 1              # how many GPUs to use at once, or all
+wandb:
+  mode: auto         # auto (online when a key is configured, else offline), online, offline, disabled
+  project: kernel-runner
+  entity: null

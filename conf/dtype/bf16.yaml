@@ -1,0 +1,1 @@
+torch: bfloat16

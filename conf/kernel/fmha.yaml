@@ -1,0 +1,38 @@
+description: Fused multi-head attention (MHA, GQA and MQA)
+
+inputs: runner.references.fmha.inputs
+reference: runner.references.fmha.reference
+cost: runner.references.fmha.cost
+
+options: {causal: false, normalize: true}
+optional_outputs: [lse]
+axes: [batch, head, row, column]
+
+default_shape: hd128
+shapes:
+  tiny: {batch: 2, heads: 4, kv_heads: 2, q_len: 77, kv_len: 203, head_dim: 64}
+  hd64:
+  hd128:
+  hd256:
+  hd512:
+  hd64_4k:
+  hd128_4k:
+  hd256_4k:
+  hd512_4k:
+  decode:
+
+dtypes: [bf16, fp16, fp32]
+
+backends:
+  triton:
+    _target_: runner.kernels.fmha.triton_forward.attention
+    knobs: {block_m: null, block_n: null, block_dv: null, warps: null, stages: null}
+  eager: runner.references.fmha.attention
+  cudnn: runner.kernels.fmha.sdpa.cudnn
+  flash: runner.kernels.fmha.sdpa.flash
+  efficient: runner.kernels.fmha.sdpa.efficient
+  sdpa_cpu: runner.kernels.fmha.sdpa.flash
+  fa4: runner.kernels.fmha.fa4.attention
+  flashinfer: runner.kernels.fmha.flashinfer_prefill.attention
+
+baselines: [cudnn, fa4, flash, efficient, sdpa_cpu, eager]

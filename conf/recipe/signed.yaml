@@ -1,0 +1,2 @@
+# Every floating-point element gets a random sign, weights included.
+random_signs: true

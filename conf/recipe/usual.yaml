@@ -1,0 +1,1 @@
+# The inputs as the kernel's input maker draws them.

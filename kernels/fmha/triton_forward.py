@@ -1,0 +1,288 @@
+"""Forward attention in Triton: one launch for all heads, with no memory beyond the outputs."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LN2 = tl.constexpr(math.log(2))
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # the interpreter multiplies bf16 bit patterns as integers
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, acc, input_precision="ieee")
+
+
+@triton.jit
+def _tile(
+    source: tl.tensor,
+    strides: tl.tensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    COLUMNS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """A HEIGHT × WIDTH tile of one head, zero beyond its edges."""
+    if TMA:
+        tile = source.load([batch, head, row, column]).reshape(HEIGHT, WIDTH)
+    else:
+        i = (row + tl.arange(0, HEIGHT)).to(tl.int64)[:, None]
+        j = (column + tl.arange(0, WIDTH)).to(tl.int64)[None, :]
+        start = source + batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
+        tile = tl.load(start + i * strides[2] + j * strides[3], (i < rows) & (j < COLUMNS), other=0.0)
+    return tile
+
+
+@triton.jit
+def _absorb(
+    scores: tl.tensor,
+    v: tl.tensor,
+    acc: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    scale: tl.tensor,
+    MASKED: tl.constexpr,
+) -> tl.tensor:
+    """One step of the online softmax, in base 2. The scale goes into the exponent's multiply-add."""
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    shift = new_top
+    if MASKED:  # a row may not have met a key yet
+        shift = tl.where(new_top == -float("inf"), 0.0, new_top)
+    weights = tl.exp2(scores * scale - shift[:, None])
+    decay = tl.exp2(top - shift)
+    total = total * decay + tl.sum(weights, 1)
+    return _dot(weights.to(v.dtype), v, acc * decay[:, None]), new_top, total
+
+
+@triton.jit(do_not_specialize=["kv_heads", "group", "q_len", "kv_len"])
+def _forward(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    q_strides: tl.tensor,
+    k_strides: tl.tensor,
+    v_strides: tl.tensor,
+    Out: tl.tensor,
+    First: tl.tensor,
+    Second: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    q_len: tl.tensor,
+    kv_len: tl.tensor,
+    scale: tl.tensor,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_DV: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    TMA: tl.constexpr,
+) -> None:
+    # Neighbouring programs share k and v, which then stay in L2. Late rows go first: causal ones take longest.
+    SLICES: tl.constexpr = (DV + BLOCK_DV - 1) // BLOCK_DV
+    blocks = tl.cdiv(q_len, BLOCK_M)
+    program = tl.program_id(0)
+    column = program % SLICES * BLOCK_DV
+    program //= SLICES
+    member = program % group
+    program //= group
+    row = (blocks - 1 - program % blocks) * BLOCK_M
+    program //= blocks
+    kv_head = program % kv_heads
+    batch = program // kv_heads
+    head = kv_head * group + member
+
+    rows = row + tl.arange(0, BLOCK_M)
+    if CAUSAL:
+        limits = rows + (kv_len - q_len + 1)
+        seen_by_all = tl.maximum(row + kv_len - q_len + 1, 0)
+        seen_by_any = tl.minimum(row + BLOCK_M + kv_len - q_len, kv_len)
+    else:
+        limits = tl.zeros([BLOCK_M], tl.int32) + kv_len
+        seen_by_all = kv_len
+        seen_by_any = kv_len
+    unmasked = seen_by_all // BLOCK_N * BLOCK_N
+
+    q = _tile(Q, q_strides, batch, head, row, 0, q_len, D, BLOCK_M, BLOCK_D, TMA)
+    acc = tl.zeros([BLOCK_M, BLOCK_DV], tl.float32)
+    top = tl.full([BLOCK_M], -float("inf"), tl.float32)
+    total = tl.zeros([BLOCK_M], tl.float32)
+    for key in tl.range(0, unmasked, BLOCK_N):
+        k = _tile(K, k_strides, batch, kv_head, key, 0, kv_len, D, BLOCK_N, BLOCK_D, TMA)
+        v = _tile(V, v_strides, batch, kv_head, key, column, kv_len, DV, BLOCK_N, BLOCK_DV, TMA)
+        acc, top, total = _absorb(_dot(q, k.T, None), v, acc, top, total, scale, False)
+    for key in tl.range(unmasked, seen_by_any, BLOCK_N, num_stages=1):
+        k = _tile(K, k_strides, batch, kv_head, key, 0, kv_len, D, BLOCK_N, BLOCK_D, TMA)
+        v = _tile(V, v_strides, batch, kv_head, key, column, kv_len, DV, BLOCK_N, BLOCK_DV, TMA)
+        visible = key + tl.arange(0, BLOCK_N)[None, :] < limits[:, None]
+        scores = tl.where(visible, _dot(q, k.T, None), -float("inf"))
+        acc, top, total = _absorb(scores, v, acc, top, total, scale, True)
+
+    flat_rows = (batch * kv_heads * group + head).to(tl.int64) * q_len + rows
+    keeps_statistics = rows < tl.where(column == 0, q_len, 0)
+    if NORMALIZE:
+        divisor = tl.where(total == 0, 1.0, total)
+        acc *= (1 / divisor)[:, None]
+        tl.store(First + flat_rows, (top + tl.log2(divisor)) * LN2, keeps_statistics)
+    else:
+        tl.store(First + flat_rows, top * LN2, keeps_statistics)
+        tl.store(Second + flat_rows, total, keeps_statistics)
+    columns = column + tl.arange(0, BLOCK_DV)[None, :]
+    inside = (rows < q_len)[:, None] & (columns < DV)
+    tl.store(Out + flat_rows[:, None] * DV + columns, acc.to(Out.dtype.element_ty), inside)
+
+
+class Tiling(NamedTuple):
+    block_m: int
+    block_n: int
+    block_dv: int
+    warps: int
+    stages: int
+
+
+# By padded head dim, for 16-bit inputs on Hopper.
+HOPPER = {
+    64: Tiling(64, 128, 64, 4, 2),
+    128: Tiling(128, 128, 128, 8, 3),
+    256: Tiling(128, 64, 256, 8, 2),
+    512: Tiling(128, 32, 256, 8, 2),
+}
+# For fp32, for layouts that TMA cannot read, and for GPUs with less shared memory.
+MODEST = {
+    64: Tiling(64, 32, 64, 4, 2),
+    128: Tiling(32, 32, 128, 4, 2),
+    256: Tiling(16, 16, 256, 4, 1),
+    512: Tiling(16, 16, 256, 4, 1),
+}
+
+
+def _padded(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def _tma_can_read(x: Tensor) -> bool:
+    """TMA wants a contiguous last axis, and an address and strides that are positive multiples of 16 bytes."""
+    outer = [stride for size, stride in zip(x.shape[:3], x.stride()[:3], strict=True) if size > 1]
+    return x.stride(3) == 1 and x.data_ptr() % 16 == 0 and all(s > 0 and s * x.itemsize % 16 == 0 for s in outer)
+
+
+def _descriptor(x: Tensor, height: int, width: int) -> TensorDescriptor:
+    strides = [stride if size > 1 else 16 for size, stride in zip(x.shape[:3], x.stride()[:3], strict=True)]
+    return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, 1, height, width])
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if (
+        not q.ndim == k.ndim == v.ndim == 4
+        or k.shape[:3] != v.shape[:3]
+        or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3])
+        or 0 in (k.shape[1], k.shape[3], v.shape[3])
+        or q.shape[1] % k.shape[1]
+    ):
+        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
+        raise ValueError(f"expected q [B,H,T,D], k [B,Hkv,S,D], v [B,Hkv,S,Dv] with Hkv dividing H; got {shapes}")
+    if not q.dtype == k.dtype == v.dtype or not q.device == k.device == v.device:
+        raise ValueError("q, k and v must have one dtype and be on one device")
+    if q.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise NotImplementedError(f"takes bf16, fp16 and fp32, not {q.dtype}")
+    if max(q.shape[3], v.shape[3]) > 512:
+        raise NotImplementedError("takes head dims up to 512")
+    if q.shape[2] + k.shape[2] > 2**30:
+        raise NotImplementedError("takes up to 2^30 queries and keys together")
+    if not q.is_cuda and not INTERPRETED:
+        raise NotImplementedError("needs CUDA tensors, or TRITON_INTERPRET=1")
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
+        raise NotImplementedError("has no backward")
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    normalize: bool = True,
+    *,
+    block_m: int | None = None,
+    block_n: int | None = None,
+    block_dv: int | None = None,
+    warps: int | None = None,
+    stages: int | None = None,
+) -> tuple[Tensor, ...]:
+    """Attention of q [B,H,T,D] over k [B,Hkv,S,D] and v [B,Hkv,S,Dv], with any strides.
+
+    Returns (out, lse), or (out, row_max, row_sum) when not normalised; the statistics are fp32 [B,H,T], in
+    natural logarithms. With `causal`, the last query sees every key. The keyword-only knobs replace the tuned tiling.
+    """
+    _check(q, k, v)
+    batch, heads, q_len, head_dim = q.shape
+    _, kv_heads, kv_len, value_dim = v.shape
+    out = q.new_empty(batch, heads, q_len, value_dim)
+    statistics = [q.new_empty(batch, heads, q_len, dtype=torch.float32) for _ in range(1 if normalize else 2)]
+    if out.numel() == 0:
+        return out, *statistics
+
+    group = heads // kv_heads
+    causal = causal and q_len > 1
+    if not causal and (q_len == 1 or q.stride(1) == q_len * q.stride(2)):
+        # The heads of a group become more rows of one head, which fills the tiles of short queries.
+        q, q_len, group = q.view(batch, kv_heads, group * q_len, head_dim), group * q_len, 1
+
+    hopper = not q.is_cuda or torch.cuda.get_device_capability(q.device)[0] == 9
+    tma = hopper and q.itemsize == 2 and kv_len > 0 and all(map(_tma_can_read, (q, k, v)))
+    tuned = (HOPPER if tma else MODEST)[max(64, _padded(max(head_dim, value_dim)))]
+    if tma and q_len <= 64:
+        tuned = tuned._replace(block_m=64, warps=4)
+    block_m, block_n = block_m or tuned.block_m, block_n or tuned.block_n
+    block_d, block_dv = _padded(head_dim), min(block_dv or tuned.block_dv, _padded(value_dim))
+    if any(size != _padded(size) or size > 256 for size in (block_m, block_n, block_dv)):
+        raise NotImplementedError("block_m, block_n and block_dv must be powers of two from 16 to 256")
+
+    sources: tuple[Any, ...] = (q, k, v, q.stride(), k.stride(), v.stride())
+    if tma:
+        tiles = ((q, block_m, block_d), (k, block_n, block_d), (v, block_n, block_dv))
+        sources = (*(_descriptor(*tile) for tile in tiles), None, None, None)
+    grid = (batch * kv_heads * group * triton.cdiv(q_len, block_m) * triton.cdiv(value_dim, block_dv),)
+    try:
+        with torch.cuda.device(q.device if q.is_cuda else -1):
+            _forward[grid](
+                *sources,
+                out,
+                statistics[0],
+                statistics[-1],
+                kv_heads,
+                group,
+                q_len,
+                kv_len,
+                math.log2(math.e) / math.sqrt(head_dim),
+                D=head_dim,
+                DV=value_dim,
+                BLOCK_M=block_m,
+                BLOCK_N=block_n,
+                BLOCK_D=block_d,
+                BLOCK_DV=block_dv,
+                CAUSAL=causal,
+                NORMALIZE=normalize,
+                TMA=tma,
+                enable_fp_fusion=True,
+                num_warps=warps or tuned.warps,
+                num_stages=stages or tuned.stages,
+            )
+    except triton.OutOfResources as error:
+        raise NotImplementedError(
+            f"this tiling needs {error.required} of {error.name}; the GPU has {error.limit}"
+        ) from error
+    return out, *statistics

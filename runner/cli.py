@@ -1,0 +1,48 @@
+"""The command line: a sweep, or one of the commands that read stored records."""
+
+import importlib
+import os
+import signal
+import sys
+
+from runner.errors import RunError, UsageError, unknown
+
+# Each module is imported only when asked for, and has a main(arguments) that returns the exit code.
+COMMANDS = {
+    "list": "listing",
+    "compare": "compare",
+}
+
+
+def _dispatch(arguments: list[str]) -> int:
+    # A command's name may follow options, as in `--config-dir mine list`.
+    words = [(i, word) for i, word in enumerate(arguments) if not word.startswith("-")]
+    words = [
+        (i, word)
+        for i, word in words
+        if i == 0 or arguments[i - 1] in ("-m", "--multirun") or not arguments[i - 1].startswith("-")
+    ]
+    module = "sweep"
+    if words and "=" not in words[0][1] and not words[0][1].startswith("~"):
+        place, name = words[0]
+        if name not in COMMANDS:
+            raise UsageError(f"{unknown('command', name, COMMANDS)} (a sweep starts with kernel=NAME)")
+        module, arguments = COMMANDS[name], arguments[:place] + arguments[place + 1 :]
+    return importlib.import_module(f"runner.commands.{module}").main(arguments)
+
+
+def main(arguments: list[str]) -> int:
+    # `python -m` puts the working directory first, where a user's files would hide installed packages.
+    if sys.path and sys.path[0] == os.getcwd():
+        sys.path.append(sys.path.pop(0))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _dispatch(arguments)
+    except (UsageError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

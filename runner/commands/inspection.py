@@ -1,0 +1,88 @@
+"""Showing what a command would do: --help, --cfg, --info and the dry run."""
+
+from hydra._internal.hydra import Hydra
+from omegaconf import DictConfig, OmegaConf
+
+from runner.errors import UsageError
+from runner.plan.catalog import BUILT_IN, GROUPS, Catalog, plain
+from runner.plan.expand import Plan
+from runner.plan.trees import Tree, has
+from runner.present.table import aligned
+from runner.records.schema import blank, variant_words
+
+USAGE = """\
+Check and time GPU kernels.
+
+  python -m runner kernel=fmha shape=hd128 -m                     every backend of a kernel
+  python -m runner kernel=fmha shape=hd64,hd128 dtype=bf16,fp16 -m
+  python -m runner kernel=fmha shape.kv_len=1000,4096 -m          a dimension as an axis
+  python -m runner kernel=fmha backend.block_n=64,128 -m          a tuning knob as an axis
+  python -m runner kernel=fmha kernel.causal=true                 an option of the operator
+  python -m runner kernel=fmha impl=mine.py:attention             your own function
+  python -m runner experiment=NAME -m                             a sweep declared in YAML
+  python -m runner kernel=fmha hydra/launcher=slurm -m            on a cluster
+
+Commands, each with its own --help:
+  {commands}
+
+Options:
+  -m, --multirun        allow Hydra's sweep syntax: a,b  range(1,9)  'glob(*)'
+  --dry-run             list the cases and stop
+  --cfg job|hydra|all   print the config and stop; -p KEY prints a part of it
+  --info [WHAT]         Hydra's search path, defaults list and plugins
+  --config-dir DIR      your own configs, which win over built-in ones
+
+Exit code: 0 if every case passed or was unsupported, 1 if any failed or none ran, 2 for a bad command.
+"""
+
+
+def print_help(catalog: Catalog, commands: list[str]) -> None:
+    print(USAGE.format(commands="  ".join(commands)))
+    print("Config groups:")
+    for group in (*GROUPS, "experiment"):
+        print(f"  {group}: {', '.join(catalog.names(group))}")
+    print("\nSettings:\n")
+    print((BUILT_IN / "config.yaml").read_text().split("\n\n", 1)[1], end="")
+
+
+def print_info(catalog: Catalog, what: str, overrides: list[str]) -> None:
+    chosen = [text for text in overrides if text.partition("=")[2] in catalog.names(text.partition("=")[0])]
+    Hydra(task_name="runner", config_loader=catalog.loader).show_info(what, "config", chosen)
+
+
+def print_config(plan: Plan | None, catalog: Catalog, composed: DictConfig, part: str, package: str | None) -> None:
+    """One document, or a list under `cases` of what differs between several cases."""
+    job = catalog.defaults if plan is None else _factored([case.config | plan.settings for case in plan.cases])
+    config = (job if part != "hydra" else {}) | ({"hydra": plain(composed.hydra)} if part != "job" else {})
+    if package:
+        if not has(config, package):
+            raise UsageError(f"the config has no '{package}', or it differs between the cases")
+        for key in package.split("."):
+            config = config[key]
+    print(
+        OmegaConf.to_yaml(config) if isinstance(config, dict | list) else config,
+        end="" if isinstance(config, dict | list) else "\n",
+    )
+
+
+def _factored(configs: list[Tree]) -> Tree:
+    configs = [config | {"baselines": [node["name"] for node in config["baselines"]]} for config in configs]
+    shared = {key: value for key, value in configs[0].items() if all(other[key] == value for other in configs)}
+    cases = [{key: value for key, value in config.items() if key not in shared} for config in configs]
+    return shared | ({"cases": cases} if len(configs) > 1 else {})
+
+
+def print_cases(plan: Plan) -> None:
+    rows = [("kernel", "shape", "dtype", "backend", "")]
+    for head in (case.head for case in plan.cases):
+        rows.append(
+            (
+                head["kernel"],
+                head["shape"],
+                head["dtype"],
+                head["backend"],
+                " ".join(variant_words(blank() | head)),
+            )
+        )
+    print("\n".join(aligned(rows, 5)))
+    print(f"{len(plan.cases)} case{'s' * (len(plan.cases) != 1)}")

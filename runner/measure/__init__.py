@@ -1,0 +1,1 @@
+"""Checking and timing one case. This is the only package that runs a kernel."""

@@ -1,0 +1,71 @@
+"""The measured function's own gradients against finite differences, in float64."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.errors import one_line
+from runner.measure.inputs import draw, is_float
+from runner.measure.spec import Backend, Conditions, Operator, Values, Wrong
+from runner.measure.workload import name_outputs
+
+STEP = 1e-6
+LIMIT = 1e-4
+DIRECTIONS = 3
+
+
+def gradcheck(operator: Operator, backend: Backend, conditions: Conditions) -> str:
+    """'pass', or why it was skipped. Raises Wrong.
+
+    Each input is nudged along random directions, so the cost does not grow with the Jacobian's size.
+    """
+    values = draw(operator, conditions, 0, {})
+    # Values that fill float64, or else a function that works in fp32 could be exact on them.
+    values = {
+        name: x.double() * (1 + 1e-3 * torch.rand_like(x, dtype=torch.float64)) if is_float(x) else x
+        for name, x in values.items()
+    }
+    try:
+        function = _first_output(operator, backend.load(), backend.knobs)
+        out = function(values)
+    except Exception as error:
+        return f"skipped: no float64 ({one_line(error)})"
+    exact = _first_output(operator, operator.oracle or operator.reference, {})(values)
+    finite = exact.isfinite()
+    if out.dtype != torch.float64 or (out - exact)[finite].norm() > 1e-11 * exact[finite].norm():
+        return "skipped: it computes below float64"
+
+    weights = torch.randn_like(exact)[finite]
+    for name in (name for name, x in values.items() if is_float(x)):
+        leaf = values[name].clone().requires_grad_()
+        with torch.enable_grad():
+            loss = (function(values | {name: leaf})[finite] * weights).sum()
+            if not loss.requires_grad:
+                continue
+            (gradient,) = torch.autograd.grad(loss, leaf)
+        misses, size = [], float(gradient.norm()) / leaf.numel() ** 0.5
+        for _ in range(DIRECTIONS):
+            direction = torch.randn_like(leaf)
+            direction /= direction.norm()
+            ahead, behind = (function(values | {name: values[name] + s * direction})[finite] for s in (STEP, -STEP))
+            slope = float(((ahead - behind) * weights).sum()) / (2 * STEP)
+            noise = 1e-14 * float(exact[finite].norm()) / STEP
+            misses.append(
+                max(abs(slope - float((gradient * direction).sum())) - noise, 0) / max(size, abs(slope), 1e-300)
+            )
+        if not sorted(misses)[DIRECTIONS // 2] <= LIMIT:  # the median, since one step may straddle a kink
+            reason = f"d{name}: float64 gradcheck differs from finite differences by {max(misses):.2g}"
+            raise Wrong(reason, {"gradcheck": "fail"})
+    return "pass"
+
+
+def _first_output(operator: Operator, function: Callable[..., Any], knobs: Any) -> Callable[[Values], Tensor]:
+    def call(values: Values) -> Tensor:
+        args, keywords = operator.arguments(values)
+        result = function(*args, **keywords, **knobs)
+        result = result(*args, **keywords) if callable(result) else result
+        return next(iter(name_outputs(result).values()))
+
+    return call

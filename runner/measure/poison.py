@@ -1,0 +1,61 @@
+"""Filling unused memory with NaN, so that a missed write cannot hide behind an earlier, right result."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+POISON = 0xFF  # every byte: NaN in each float format, -1 in integers
+M_PERTURB = -6  # glibc's malloc then fills new blocks with the complement of the value's low byte
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(x: Tensor) -> Tensor:
+    x = x.detach().resolve_conj().resolve_neg()
+    x = torch.view_as_real(x) if x.is_complex() else x
+    return x.view(INTEGERS[x.itemsize])
+
+
+def spoil(tensors: Iterable[Tensor]) -> None:
+    """Overwrite results that have been checked. Whoever gets this memory next must write it again."""
+    for tensor in tensors:
+        if tensor.dtype != torch.bool:
+            bits(tensor.data).fill_(-1)
+
+
+@contextlib.contextmanager
+def poisoned_allocations(device: torch.device) -> Iterator[None]:
+    """Inside, memory that an allocator hands out holds poison, for scratch space as for outputs."""
+    if device.type == "cuda":
+        _poison_free_blocks(device)
+        yield
+        return
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
+    mallopt(M_PERTURB, 0x100)
+    try:
+        yield
+    finally:
+        mallopt(M_PERTURB, 0)
+
+
+class _Block:
+    def __init__(self, address: int, size: int) -> None:
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
+
+
+def _poison_free_blocks(device: torch.device) -> None:
+    torch.cuda.synchronize(device)
+    for segment in torch.cuda.memory_snapshot():
+        # A private pool's free blocks belong to a captured graph.
+        if segment["device"] == device.index and tuple(segment["segment_pool_id"]) == (0, 0):
+            for block in segment["blocks"]:
+                if block["state"] == "inactive":
+                    torch.as_tensor(_Block(block["address"], block["size"]), device=device).fill_(POISON)
+    torch.cuda.synchronize(device)

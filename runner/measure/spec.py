@@ -1,0 +1,91 @@
+"""What is measured, as plain callables and numbers. A config or a Python caller can supply them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+Values = dict[str, Any]  # a call's inputs by name: tensors, and anything else that is passed along
+Outputs = dict[str, torch.Tensor]
+
+
+class Wrong(Exception):
+    """The function under test broke its contract. `details` go into the record."""
+
+    def __init__(
+        self, reason: str, details: Mapping[str, Any] | None = None, ratios: torch.Tensor | None = None
+    ) -> None:
+        super().__init__(reason)
+        self.details = dict(details or {})
+        self.ratios = ratios  # each element's error over its limit, for the error map
+        self.culprit: Backend | None = None  # set where it could be the baseline
+
+
+class MeasurementError(Exception):
+    """No number that deserves trust can be had. The message says why."""
+
+
+@dataclass(frozen=True)
+class Operator:
+    make_inputs: Callable[[], Any]  # draws from torch's global generator
+    reference: Callable[..., Any]
+    dtype: torch.dtype
+    oracle: Callable[..., Any] | None = None  # the reference, when there is none
+    precision: torch.dtype = torch.float64
+    tolerance: float = 1.0
+    options: Mapping[str, Any] = field(default_factory=dict)
+    positional: Sequence[str] | None = None  # all inputs, when there is no list
+    constants: Sequence[str] = ()
+    inplace: Sequence[str] = ()
+    cast: Mapping[str, str] = field(default_factory=dict)
+    optional_outputs: Sequence[str] = ()
+    axes: Sequence[str] = ()
+
+    def arguments(self, values: Values) -> tuple[list[Any], dict[str, Any]]:
+        names = list(values) if self.positional is None else self.positional
+        keywords = {name: value for name, value in values.items() if name not in names}
+        return [values[name] for name in names], keywords | dict(self.options)
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    load: Callable[[], Callable[..., Any]]  # called late, because an import can change torch's settings
+    knobs: Mapping[str, Any] = field(default_factory=dict)
+    inplace: Sequence[str] = ()
+    cast: Mapping[str, str] = field(default_factory=dict)
+    adapt_inputs: Callable[[Values], Values] | None = None
+    adapt_outputs: Callable[[Any], Any] | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    scale: float = 1.0
+    random_signs: bool = False
+    layout: str | None = None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    warmup_s: float = 0.25
+    budget_s: float = 1.5
+    precision: float = 0.003
+    min_samples: int = 6
+    max_samples: int = 2000
+
+
+@dataclass(frozen=True)
+class Conditions:
+    device: torch.device
+    timer: str
+    backward: bool = False
+    seed: int = 0
+    recipe: Recipe = Recipe()
+    sampling: Sampling = Sampling()
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for every stream."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

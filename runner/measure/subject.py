@@ -1,0 +1,216 @@
+"""A backend bound to a workload. Every call gets values other than the last, and every result is checked."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.measure import poison
+from runner.measure.accuracy import Errors
+from runner.measure.diagnosis import diagnose
+from runner.measure.inputs import Buffers
+from runner.measure.spec import Backend, Outputs, Values, Wrong, synchronize
+from runner.measure.targets import parameters
+from runner.measure.workload import DRAWS, UPSTREAM, Workload
+
+
+@dataclass(frozen=True)
+class Call:
+    """`run` is what gets timed. `check` takes its result once the device is idle, and raises Wrong."""
+
+    run: Callable[[], Any]
+    check: Callable[[Any], None]
+
+
+class Subject:
+    def __init__(self, backend: Backend, workload: Workload) -> None:
+        self.backend, self.workload = backend, workload
+        self.operator, self.device = workload.operator, workload.conditions.device
+        self.errors: dict[str, Errors] = {}  # of the first draw, or of the call that failed
+        self.has_set_up = False
+        self.reuses_output = False
+        self.setup_s = 0.0
+        self.calls = 0
+        self._accepted: list[Outputs] = [{} for _ in range(DRAWS)]
+        self._function: Callable[..., Any]
+        self._first: tuple[Any, Callable[[Any], Outputs]]  # the first call's result, until it is judged
+
+    def set_up(self) -> None:
+        """Import the function and call it once, which compiles and tunes it."""
+        started = time.perf_counter()
+        function = self.backend.load()
+        inputs = self._inputs(self.workload.buffers.load(0))
+        args, keywords = self.operator.arguments(inputs)
+        _refuse_unknown_options(function, self.operator.options)
+        self._function = partial(function, **self.backend.knobs) if self.backend.knobs else function
+        with (
+            torch.set_grad_enabled(self.workload.conditions.backward),
+            poison.poisoned_allocations(self.device),
+        ):
+            result = self._function(*args, **keywords)
+        if callable(result):
+            self._function, self.has_set_up = result, True
+        self._first = result, partial(self._outputs, inputs=inputs)
+        if self.has_set_up or self.workload.conditions.backward:
+            self._check_inputs(self.workload.buffers, 0)
+            run, collect = self._prepare(0, self.workload.buffers)
+            self._first = run(), collect
+        synchronize(self.device)
+        self.setup_s = time.perf_counter() - started
+
+    def check_thoroughly(self) -> None:
+        """The checks that are too slow to repeat while timing."""
+        result, collect = self._first
+        del self._first
+        self._check_inputs(self.workload.buffers, 0)
+        self._judge(collect(result), 0, "")
+        del result, collect
+        first = self._checked(0, self.workload.buffers, "in its second call, ")
+        second = self._checked(1, self.workload.buffers, "with new values in the same buffers, ", stale=first)
+        fresh = [name for name in first if name in second and not self._is_input(first[name])]
+        self.reuses_output = any(first[n].numel() and first[n].data_ptr() == second[n].data_ptr() for n in fresh)
+        poison.spoil([*first.values(), *second.values()])
+        del first, second
+        # The usual buffers now hold the other draw, so a function that ignores its arguments is found out.
+        self.workload.buffers.load(1)
+        poison.spoil(self._checked(0, self.workload.other_buffers(), "with its inputs at new addresses, ").values())
+
+    def _checked(self, index: int, buffers: Buffers, circumstance: str, stale: Outputs | None = None) -> Outputs:
+        with poison.poisoned_allocations(self.device):
+            run, collect = self._prepare(index, buffers)
+            result = run()
+        synchronize(self.device)
+        self._check_inputs(buffers, index)
+        outputs = collect(result)
+        try:
+            self._judge(outputs, index, circumstance)
+        except Wrong as wrong:
+            if stale and wrong.ratios is not None and all(_same(outputs[n], self._accepted[0][n]) for n in stale):
+                reason = f"stale: {circumstance}it repeats its previous result (is it cached?)"
+                raise Wrong(reason, wrong.details, wrong.ratios) from None
+            raise
+        return outputs
+
+    def stage(self, index: int) -> Call:
+        """Load a draw, outside the timing."""
+        buffers = self.workload.buffers
+        run, collect = self._prepare(index, buffers)
+
+        def check(result: Any) -> None:
+            try:
+                self._check_inputs(buffers, index)
+                outputs = collect(result)
+                self._judge(outputs, index, f"right at first, but in call {self.calls} ")
+            except Wrong as wrong:
+                wrong.culprit = self.backend
+                raise
+            poison.spoil(outputs.values())
+
+        return Call(run, check)
+
+    def _inputs(self, values: Values) -> Values:
+        inputs = {name: value for name, value in values.items() if not name.startswith(UPSTREAM)}
+        return inputs | {name: inputs[name].detach().requires_grad_() for name in self.workload.leaves}
+
+    def _prepare(self, index: int, buffers: Buffers) -> tuple[Callable[[], Any], Callable[[Any], Outputs]]:
+        self.calls += 1
+        values = buffers.load(index)
+        inputs = self._inputs(values)
+        args, keywords = self.operator.arguments(inputs)
+        forward = partial(self._function, *args, **keywords)
+        if not self.workload.conditions.backward:
+            return forward, lambda result: self._outputs(result, inputs)
+
+        with torch.enable_grad():
+            outputs = self._outputs(forward(), inputs)
+        self._check_forms(outputs, index)
+        upstream = {name.removeprefix(UPSTREAM): x for name, x in values.items() if name.startswith(UPSTREAM)}
+        if not all(outputs[name].requires_grad for name in upstream):
+            raise NotImplementedError("has no backward: its output does not require a gradient")
+        leaves = self.workload.leaves
+        roots = [outputs[name] for name in upstream]
+        backward = partial(
+            torch.autograd.grad,
+            roots,
+            [inputs[name] for name in leaves],
+            list(upstream.values()),
+            allow_unused=True,
+        )
+        return (
+            backward,
+            lambda found: outputs | {f"d{name}": x for name, x in zip(leaves, found, strict=True)},
+        )
+
+    def _outputs(self, result: Any, inputs: Values) -> Outputs:
+        """A result under the reference's names. Optional outputs may be left off."""
+        if self.backend.adapt_outputs:
+            with torch.set_grad_enabled(self.workload.conditions.backward):
+                result = self.backend.adapt_outputs(result)
+        names, inplace = self.workload.returned, self.operator.inplace
+        if not isinstance(result, Mapping):
+            if result is None or not names:  # an in-place kernel need not return what it changed
+                result = [inputs[name] for name in inplace or self.backend.inplace][: len(names)]
+            result = result if isinstance(result, tuple | list) else [result]
+            if len(result) > len(names):
+                raise Wrong(f"returns {len(result)} outputs, expected {len(names)}: {', '.join(names)}")
+            result = dict(zip(names, result, strict=False))
+        if strays := [name for name in result if name not in names]:
+            raise Wrong(f"returns an output '{strays[0]}', expected {', '.join(names)}")
+        outputs = {name: result[name] for name in names if result.get(name) is not None}
+        for name in names:
+            if name not in outputs and name not in self.operator.optional_outputs:
+                raise Wrong(f"does not return {name}")
+        return outputs | {f"input {name}": inputs[name] for name in inplace}
+
+    def _is_input(self, output: Tensor) -> bool:
+        addresses = (memory.data_ptr() for memory in self.workload.buffers.memory.values())
+        return output.untyped_storage().data_ptr() in addresses
+
+    def _check_inputs(self, buffers: Buffers, index: int) -> None:
+        if damage := buffers.damage(index, {*self.operator.inplace, *self.backend.inplace}):
+            raise Wrong(damage)
+
+    def _check_forms(self, outputs: Outputs, index: int) -> None:
+        for name, output in outputs.items():
+            truth = self.workload.truths[index][name]
+            # A subclass could put off its work until it is looked at.
+            if type(output) not in (Tensor, torch.nn.Parameter) or output.layout != torch.strided:
+                raise Wrong(
+                    f"{name} is {'missing' if output is None else type(output).__name__}, expected a plain tensor"
+                )
+            for aspect in ("shape", "dtype", "device"):
+                got, expected = getattr(output, aspect), getattr(truth, aspect)
+                if got != expected:
+                    got, expected = (list(x) if aspect == "shape" else x for x in (got, expected))
+                    raise Wrong(f"{name} has {aspect} {got}, expected {expected}")
+
+    def _judge(self, outputs: Outputs, index: int, circumstance: str) -> None:
+        self._check_forms(outputs, index)
+        accepted, truths = self._accepted[index], self.workload.truths[index]
+        # Bits that have passed before need no arithmetic.
+        novel = {name: x for name, x in outputs.items() if name not in accepted or not _same(x, accepted[name])}
+        errors = {name: truths[name].errors(output) for name, output in novel.items()}
+        for name, output in novel.items():
+            if not truths[name].accepts(errors[name]):
+                self.errors |= errors
+                sentence, facts, ratios = diagnose(name, output, truths[name], errors[name], self.operator.axes)
+                raise Wrong(circumstance + sentence, {"wrong": facts}, ratios)
+            if name not in accepted:
+                accepted[name] = output.detach().clone()
+        self.errors = self.errors or errors
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(poison.bits(a), poison.bits(b))
+
+
+def _refuse_unknown_options(function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    named = parameters(function)
+    if named and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values()):
+        for name in options:
+            if name not in named:
+                raise NotImplementedError(f"has no option '{name}'")

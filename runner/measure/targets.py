@@ -1,0 +1,165 @@
+"""From a case's config to callables: `_target_`s are instantiated here."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from runner.errors import suggestion
+from runner.measure.spec import Backend, Operator
+from runner.plan.schema import as_target
+from runner.plan.trees import Tree
+
+
+class MissingTarget(ImportError):
+    """The named file, module or function does not exist."""
+
+
+def extend_path(folders: Iterable[str]) -> None:
+    sys.path.extend(folder for folder in folders if folder not in sys.path)
+
+
+def _load_file(source: str) -> ModuleType:
+    path = next((found for folder in ("", *sys.path) if (found := Path(folder, source)).is_file()), None)
+    if path is None:
+        raise MissingTarget(f"no Python file {source}")
+    path = path.resolve()
+    name = path.stem
+    while name in sys.modules or name in sys.stdlib_module_names or "." in name:
+        if getattr(sys.modules.get(name), "__file__", None) == str(path):
+            return sys.modules[name]
+        name = name.replace(".", "_") + "_"
+    extend_path([str(path.parent)])  # for the file's own helpers
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    # Cached bytecode goes by size and whole seconds, so it can hide a quick edit.
+    exec(compile(path.read_bytes(), str(path), "exec"), module.__dict__)
+    return module
+
+
+def _locate(target: str) -> Callable[..., Any]:
+    """FILE.py:NAME or MODULE:NAME."""
+    source, _, names = target.rpartition(":")
+    try:
+        found: Any = _load_file(source) if source.endswith(".py") else importlib.import_module(source)
+    except ModuleNotFoundError as error:
+        if f"{source}.".startswith(f"{error.name}."):
+            raise MissingTarget(f"no module named '{error.name}'") from None
+        raise
+    for name in names.split("."):
+        if not hasattr(found, name):
+            public = (other for other in dir(found) if not other.startswith("_"))
+            raise MissingTarget(f"{source} has no '{name}'; {suggestion(name, public)}")
+        found = getattr(found, name)
+    if not callable(found):
+        raise MissingTarget(f"{target} is not a function")
+    return found
+
+
+def load(node: Tree | str) -> Callable[..., Any]:
+    """The function that a node names, with the node's other keys bound as keywords."""
+    keywords = dict(as_target(node))
+    target = keywords.pop("_target_")
+    keywords.pop("_partial_", None)
+    if ":" not in target:
+        try:
+            bound = instantiate({"_target_": target} | keywords, _partial_=True, _convert_="all")
+        except InstantiationException:  # Hydra's message hides the cause, so meet it again
+            _locate(":".join(target.rsplit(".", 1)) if "." in target else f"builtins:{target}")
+            raise
+        return bound if bound.keywords else bound.func
+    function = _locate(target)
+    return functools.partial(function, **instantiate(keywords, _convert_="all")) if keywords else function
+
+
+def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return {}
+
+
+def call_with(function: Callable[..., Any], given: Tree, on_request: Tree) -> Any:
+    """Pass what the signature names; `**kwargs` takes all of `given`."""
+    named = parameters(function)
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
+    keywords = {name: value for name, value in given.items() if takes_all or name in named}
+    return function(**keywords, **{name: value for name, value in on_request.items() if name in named})
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+    dtype = getattr(torch, short.get(name, str(name).removeprefix("torch.")), None)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"'{name}' is not a torch dtype")
+    return dtype
+
+
+def dims_of(config: Tree) -> Tree:
+    return {name: value for name, value in config["shape"].items() if name != "name"}
+
+
+def cost_of(config: Tree) -> dict[str, float]:
+    """FLOPs and bytes of one call, and whatever else the operator's `cost` reports."""
+    kernel = config["kernel"]
+    if kernel["cost"] is None:
+        return {}
+    function = load(kernel["cost"])
+    given = dims_of(config) | {"dtype": torch_dtype(config["dtype"]["torch"])}
+    cost = call_with(function, given, kernel["options"] | {"mode": config["mode"]})
+    cost = dict(cost) if isinstance(cost, Mapping) else dict(zip(("flops", "bytes"), cost, strict=True))
+    describes_this_mode = config["mode"] == "fwd" or "mode" in parameters(function)
+    return cost if describes_this_mode else {}
+
+
+def operator_of(config: Tree, device: torch.device, dims: Tree | None = None) -> Operator:
+    kernel = config["kernel"]
+    dtype = torch_dtype(config["dtype"]["torch"])
+    maker = load(kernel["inputs"])
+    given = (dims or dims_of(config)) | {"dtype": dtype, "device": device}
+    with_recipe = functools.partial(maker, **config["recipe"]["inputs"])
+    return Operator(
+        make_inputs=functools.partial(call_with, with_recipe, given, kernel["options"]),
+        reference=load(kernel["reference"]),
+        dtype=dtype,
+        oracle=kernel["oracle"] and load(kernel["oracle"]),
+        precision=torch_dtype(kernel["precision"]),
+        # An option that the input maker takes is its to turn into inputs.
+        options={name: value for name, value in kernel["options"].items() if name not in parameters(maker)},
+        **{
+            key: kernel[key]
+            for key in ("tolerance", "positional", "constants", "inplace", "cast", "optional_outputs", "axes")
+        },
+    )
+
+
+def backend_of(node: Tree) -> Backend:
+    def load_backend() -> Callable[..., Any]:
+        for name, value in node["environ"].items():
+            os.environ.setdefault(name, str(value))
+        return load(node["_target_"])
+
+    def late(key: str) -> Callable[[Any], Any] | None:
+        adapter = functools.cache(lambda: load(node[key]))
+        return (lambda value: adapter()(value)) if node[key] else None
+
+    return Backend(
+        name=node["name"],
+        load=load_backend,
+        knobs={name: value for name, value in node["knobs"].items() if value is not None},
+        inplace=node["inplace"],
+        cast=node["cast"],
+        adapt_inputs=late("adapt_inputs"),
+        adapt_outputs=late("adapt_outputs"),
+    )

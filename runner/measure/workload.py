@@ -1,0 +1,135 @@
+"""Two draws of a case's inputs, with the oracle's answers and the limits for each."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.measure.accuracy import Truth
+from runner.measure.inputs import Buffers, Slot, draw, is_float
+from runner.measure.precision import full_precision
+from runner.measure.spec import Backend, Conditions, MeasurementError, Operator, Outputs, Values
+
+DRAWS = 2
+FEW_ELEMENTS = 256  # in a smaller output, the plain reference's error is a matter of luck
+EXTRA_DRAWS = 8
+UPSTREAM = "upstream gradient of "
+
+
+def name_outputs(result: Any) -> Outputs:
+    """The reference's result by name: a dict's keys, or out, or out0, out1, …"""
+    if isinstance(result, Mapping):
+        return dict(result)
+    if isinstance(result, tuple | list):
+        return dict(zip(getattr(result, "_fields", [f"out{i}" for i in range(len(result))]), result, strict=True))
+    return {} if result is None else {"out": result}
+
+
+class Workload:
+    """What a backend is called with and judged by. Backends with one dtype contract and layout share it."""
+
+    def __init__(self, operator: Operator, conditions: Conditions, backend: Backend) -> None:
+        self.operator, self.conditions = operator, conditions
+        self.cast = {**operator.cast, **backend.cast}
+        self.truths: list[dict[str, Truth]] = []
+        self.returned: list[str] = []  # the reference's outputs, in order
+        self.leaves: list[str] = []  # the inputs that have a gradient
+        self._constants: Values = {}
+        slots: dict[str, Slot] = {}
+        others: list[Values] = []
+        for index in range(DRAWS):
+            values = self._draw(index)
+            truths, upstream = self._solve(values)
+            self.truths.append(truths)
+            values = (backend.adapt_inputs(values) if backend.adapt_inputs else values) | upstream
+            for name, value in values.items():
+                if isinstance(value, Tensor):
+                    slots.setdefault(name, Slot(value, conditions.recipe.layout)).add(value)
+            others.append({name: None if name in slots else value for name, value in values.items()})
+        self.buffers = Buffers(slots, others)
+
+    def other_buffers(self) -> Buffers:
+        return Buffers(self.buffers.slots, self.buffers.others)
+
+    def _draw(self, index: int) -> Values:
+        values = draw(self.operator, self.conditions, index, self.cast) | self._constants
+        for name in (*self.operator.constants, *self.operator.inplace, *(self.operator.positional or ())):
+            if name not in values:
+                raise MeasurementError(f"the kernel's config names an input '{name}'; there are {', '.join(values)}")
+        self._constants = {name: values[name] for name in self.operator.constants}
+        return values
+
+    def _solve(self, values: Values) -> tuple[dict[str, Truth], Values]:
+        plain, oracle, upstream = self._both(values)
+        truths = {}
+        for name in list(plain):
+            if oracle[name].shape != plain[name].shape:
+                raise MeasurementError(f"the oracle and the reference disagree on the shape of {name}")
+            is_gradient = self.conditions.backward and name not in self.returned
+            truths[name] = truth = Truth(oracle.pop(name), plain[name].dtype, is_gradient)
+            if truth.nans and not any(is_float(x) and x.isnan().any() for x in values.values()):
+                raise MeasurementError(f"the oracle's {name} holds NaN, so these inputs cannot judge a kernel")
+            truth.calibrate(truth.errors(plain[name]), self.operator.tolerance)
+        self._learn_noise({name: t for name, t in truths.items() if not t.exact and 0 < t.shape.numel() < FEW_ELEMENTS})
+        return truths, upstream
+
+    def _learn_noise(self, small: dict[str, Truth]) -> None:
+        """A sum can cancel to nearly nothing. Further draws show how large its rounding error usually is."""
+        for index in range(DRAWS, DRAWS + EXTRA_DRAWS if small else 0):
+            plain, oracle, _ = self._both(self._draw(index))
+            for name, truth in small.items():
+                other = Truth(oracle[name], truth.dtype)
+                usual = max(other.errors(plain[name]).max_abs, torch.finfo(truth.dtype).eps / 2 * other.rms)
+                truth.noise = max(truth.noise, min(4 * usual, other.rms / 8))
+
+    def _both(self, values: Values) -> tuple[Outputs, Outputs, Values]:
+        """The plain reference at the case's dtype, and the oracle on the same, already rounded, values."""
+        operator = self.operator
+        upstream: Values = {}
+        with full_precision():
+            plain = self._evaluate(operator.reference, values, None, upstream)
+            oracle = self._evaluate(operator.oracle or operator.reference, values, operator.precision, upstream)
+        if len(plain) != len(oracle):
+            raise MeasurementError("the oracle and the reference return different numbers of outputs")
+        return plain, dict(zip(plain, oracle.values(), strict=True)), upstream
+
+    def _evaluate(
+        self, function: Callable[..., Any], values: Values, precision: torch.dtype | None, upstream: Values
+    ) -> Outputs:
+        backward = self.conditions.backward
+        own = {
+            name: x.to(precision or x.dtype, copy=True).requires_grad_(backward)
+            if is_float(x)
+            else x.clone()
+            if isinstance(x, Tensor)
+            else x
+            for name, x in values.items()
+        }
+        args, keywords = self.operator.arguments(own)
+        with torch.set_grad_enabled(backward):
+            outputs = name_outputs(function(*args, **keywords))
+        if precision is None:
+            self.returned = list(outputs)
+        elif len(outputs) == len(self.returned):
+            outputs = dict(zip(self.returned, outputs.values(), strict=True))
+        outputs |= {f"input {name}": own[name] for name in self.operator.inplace}
+        if not outputs or not all(isinstance(output, Tensor) for output in outputs.values()):
+            raise MeasurementError("the reference must return a tensor, or a tuple or dict of tensors")
+        if backward:
+            outputs |= self._gradients(outputs, own, upstream)
+        return {name: output.detach() for name, output in outputs.items()}
+
+    def _gradients(self, outputs: Outputs, own: Values, upstream: Values) -> Outputs:
+        """The first call draws the upstream gradients; the oracle then gets the same ones."""
+        roots = {n: x for n, x in outputs.items() if x.requires_grad and n not in self.operator.optional_outputs}
+        if not roots:
+            raise NotImplementedError("the reference has no differentiable output")
+        for name, root in roots.items():
+            upstream.setdefault(UPSTREAM + name, torch.randn(root.shape, dtype=root.dtype, device=root.device))
+        leaves = {name: x for name, x in own.items() if is_float(x)}
+        seeds = [upstream[UPSTREAM + name].to(root.dtype, copy=True) for name, root in roots.items()]
+        gradients = torch.autograd.grad(list(roots.values()), list(leaves.values()), seeds, allow_unused=True)
+        found = {name: gradient for name, gradient in zip(leaves, gradients, strict=True) if gradient is not None}
+        self.leaves = list(found)
+        return {f"d{name}": gradient for name, gradient in found.items()}

@@ -1,0 +1,66 @@
+"""Axes inside a group, such as shape.kv_len or backend.block_m. Each applies only where its key exists."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from runner.errors import UsageError, suggestion
+from runner.plan.axes import Axis, spell
+from runner.plan.catalog import GROUPS
+from runner.plan.trees import Tree, has, leaves, merge, nest
+
+# kernel.causal is short for kernel.options.causal, and so on.
+SHORT = {"kernel": "options", "backend": "knobs", "recipe": "inputs"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One value from each axis that applies to a node."""
+
+    tree: Tree  # to merge into the node
+    values: Tree  # by full key
+    overrides: list[str]  # to put on a command line
+
+
+class Edits:
+    def __init__(self, axes: dict[str, Axis]) -> None:
+        self.axes = [axis for key, axis in axes.items() if key.split(".")[0] in GROUPS and "." in key]
+        self.used: set[str] = set()
+        self.seen: dict[str, None] = {}
+
+    def choices(self, group: str, node: Tree) -> Iterator[Choice]:
+        """Every combination of the axes that apply to `node`."""
+        short = f"{group}.{SHORT.get(group)}."
+        self.seen |= {key.replace(short, f"{group}."): None for key, _ in leaves(node, f"{group}.")}
+        found = [(axis, path) for axis in self.axes if (path := _path(axis, group, node))]
+        self.used |= {axis.key for axis, _ in found}
+        for values in itertools.product(*(axis.values for axis, _ in found)):
+            chosen: list[tuple[tuple[Axis, str], Any]] = list(zip(found, values, strict=True))
+            yield Choice(
+                tree=merge(*(nest(path, value) for (_, path), value in chosen)),
+                values={f"{group}.{path}": value for (_, path), value in chosen},
+                overrides=[f"{'+' * axis.adds}{axis.key}={spell(value)}" for (axis, _), value in chosen],
+            )
+
+    def refuse_unused(self, has_impl: bool) -> None:
+        for axis in self.axes:
+            if axis.key not in self.used:
+                if has_impl and axis.key.startswith("backend."):
+                    raise UsageError(f"unknown key '{axis.key}'; to pass it to impl, write +{axis.key}=…")
+                group = axis.key.split(".")[0]
+                hint = suggestion(axis.key, self.seen)
+                if not hint.startswith("did"):
+                    hint = suggestion(axis.key, (key for key in self.seen if key.startswith(group)))
+                raise UsageError(f"unknown key '{axis.key}'; {hint}")
+
+
+def _path(axis: Axis, group: str, node: Tree) -> str | None:
+    head, _, key = axis.key.partition(".")
+    if head != group:
+        return None
+    if group in SHORT and has(node[SHORT[group]], key):
+        return f"{SHORT[group]}.{key}"
+    if has(node, key) or (axis.adds and "." in key and key.split(".")[0] in node):
+        return key
+    return f"{SHORT[group]}.{key}" if axis.adds and group in SHORT else None

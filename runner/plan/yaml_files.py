@@ -1,0 +1,121 @@
+"""A Hydra config source for YAML as people save it: any BOM, UTF-16, `.yml`, comments above `# @package`."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.errors import UsageError
+
+SUFFIXES = (".yaml", ".yml")
+PACKAGE = re.compile(r"^\s*#\s*@package\s+(\S+)", re.MULTILINE)
+ODD_SPACE = re.compile("[\u00a0\u2007\u202f]")
+
+
+def decode(path: Path) -> str:
+    data = path.read_bytes()
+    encoding = "utf-8-sig"
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(
+            f"{path}:{line}: byte 0x{data[error.start]:02x} is not UTF-8; save the file as UTF-8"
+        ) from None
+
+
+def _refuse_misreadings(path: Path, node: yaml.Node | None) -> None:
+    """Refuse valid YAML that does not mean what it looks like."""
+    if isinstance(node, yaml.ScalarNode) and not node.style:
+        where = f"{path}:{node.start_mark.line + 1}"
+        if node.tag.endswith((":int", ":float")) and ":" in node.value:
+            raise UsageError(f"{where}: YAML reads {node.value} as a base-60 number; put it in quotes")
+        if node.tag.endswith(":int") and re.fullmatch(r"0\d+", node.value):
+            raise UsageError(f"{where}: YAML reads {node.value} as octal; remove the leading zero")
+        if ODD_SPACE.search(node.value):
+            raise UsageError(f"{where}: a non-breaking space in {node.value!r}; use an ordinary one")
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _refuse_misreadings(path, item)
+    elif isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            if isinstance(key, yaml.ScalarNode) and not key.style and ":" in key.value:
+                raise UsageError(f"{path}:{key.start_mark.line + 1}: '{key.value}' needs a space after the colon")
+            _refuse_misreadings(path, key)
+            _refuse_misreadings(path, value)
+
+
+def _parse(path: Path, text: str) -> DictConfig:
+    try:
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        if root is None or root.tag.endswith(":null"):
+            return OmegaConf.create({})
+        if not isinstance(root, yaml.MappingNode):
+            raise UsageError(
+                f"{path}:{root.start_mark.line + 1}: expected 'key: value' lines, with a space after the colon"
+            )
+        _refuse_misreadings(path, root)
+        config: Any = OmegaConf.create(text)
+        return config
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        cause = "a tab; indent and separate with spaces" if "'\\t'" in str(error.problem) else error.problem
+        if error.context_mark and error.context_mark.line + 1 != line and "duplicate" not in str(cause):
+            cause = f"{cause} ({error.context} from line {error.context_mark.line + 1})"
+        raise UsageError(f"{path}:{line}: {cause}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UsageError(f"{path}:{line}: {error.reason}") from None
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{path}: {error.full_key}: {str(error).splitlines()[0]}") from None
+
+
+class SavedYaml(ConfigSource):
+    @staticmethod
+    def scheme() -> str:
+        return "yaml"
+
+    def file(self, config_path: str) -> Path | None:
+        stem = re.sub(r"\.ya?ml$", "", config_path)
+        found = [path for suffix in SUFFIXES if (path := Path(self.path, stem + suffix)).is_file()]
+        if len(found) > 1:
+            raise UsageError(f"{found[0]} and {found[1].name} have one name; remove one of them")
+        return found[0] if found else None
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = self.file(config_path)
+        assert path is not None
+        text = decode(path)
+        package = PACKAGE.search(text)
+        # An experiment outside the global package would change nothing, silently.
+        implied = "_global_" if config_path.startswith("experiment/") else None
+        header = {"package": package[1] if package else implied}
+        return ConfigResult(provider=self.provider, path=self.full_path(), config=_parse(path, text), header=header)
+
+    def available(self) -> bool:
+        return self.is_group("")
+
+    def is_group(self, config_path: str) -> bool:
+        return Path(self.path, config_path).is_dir()
+
+    def is_config(self, config_path: str) -> bool:
+        return self.file(config_path) is not None
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        entries = [entry for entry in Path(self.path, config_path).iterdir() if entry.name[0] not in "._"]
+        groups = {entry.name for entry in entries if entry.is_dir()}
+        configs = {entry.stem for entry in entries if entry.suffix in SUFFIXES}
+        by_type = {ObjectType.GROUP: groups, ObjectType.CONFIG: configs, None: groups | configs}
+        return sorted(by_type[results_filter])

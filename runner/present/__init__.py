@@ -1,0 +1,1 @@
+"""Records for people to read. Everything here only reads records."""

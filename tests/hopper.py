@@ -1,0 +1,53 @@
+"""Compiling Triton kernels for sm_90a on a machine with no GPU."""
+
+import contextlib
+import importlib.util
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy
+import pytest
+from harness import ROOT, environment
+
+SHARED_MEMORY = 227 * 1024
+
+
+@contextlib.contextmanager
+def compiling_for_hopper():
+    """Inside, a launch compiles its kernel, adds it to the list that this gives, and runs nothing."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    compiled = []
+    driver = SimpleNamespace(
+        get_current_device=lambda: "sm_90a",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    launch = triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **keywords):
+        compiled.append(launch(self, *args, warmup=True, **keywords))
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(type(triton.runtime.driver), "active", driver),
+    ):
+        yield compiled
+
+
+def interpret(script):
+    """Triton chooses its interpreter as it is imported, so that needs a process of its own."""
+    import triton
+
+    if triton.__version__.startswith("3.6") and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0":
+        pytest.skip("Triton 3.6's interpreter needs NumPy before 2.4")
+    command = [sys.executable, str(ROOT / "tests" / script)]
+    done = subprocess.run(command, env=environment(TRITON_INTERPRET="1"), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
