@@ -31,5 +31,5 @@ in_process: false    # run one case in this process, for pdb, ncu and compute-sa
 gpus: 1              # how many GPUs to use at once, or all
 wandb:
   mode: auto         # auto (online when a key is configured, else offline), online, offline, disabled
-  project: kernel-runner
+  project: null      # left out: WANDB_PROJECT, or kernel-runner
   entity: null

@@ -7,10 +7,16 @@ import sys
 
 from runner.errors import RunError, UsageError, unknown
 
-# Each module is imported only when asked for, and has a main(arguments) that returns the exit code.
+# Each module is imported only when asked for, and its function (main, unless named) returns the exit code.
 COMMANDS = {
     "list": "listing",
     "compare": "compare",
+    "report": "report",
+    "publish": "publish",
+    "dashboard": "dashboard",
+    "status": "cluster:status",
+    "collect": "cluster:collect",
+    "cancel": "cluster:cancel",
 }
 
 
@@ -28,7 +34,8 @@ def _dispatch(arguments: list[str]) -> int:
         if name not in COMMANDS:
             raise UsageError(f"{unknown('command', name, COMMANDS)} (a sweep starts with kernel=NAME)")
         module, arguments = COMMANDS[name], arguments[:place] + arguments[place + 1 :]
-    return importlib.import_module(f"runner.commands.{module}").main(arguments)
+    module, _, function = module.partition(":")
+    return getattr(importlib.import_module(f"runner.commands.{module}"), function or "main")(arguments)
 
 
 def main(arguments: list[str]) -> int:

@@ -17,6 +17,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     names = list(dict.fromkeys(known))
     leaf = name.rpartition(".")[2]
     close = [other for other in names if other.rpartition(".")[2] == leaf]
+    close = close or [other for other in names if sorted(other) == sorted(name.lower())]  # letters swapped
     close = close or difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.6)
     if close:
         return f"did you mean {close[0]}?"

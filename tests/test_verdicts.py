@@ -129,8 +129,7 @@ def test_a_missed_write_does_not_hide_in_recycled_memory(device):
         return out
 
     assert_wrong(gated(plainly_skips, device), "never written", "the last row")
-    if device.type == "cpu":
-        assert_wrong(gated(skips_last_row, device), "the last row")
+    assert_wrong(gated(skips_last_row, device), "the last row")
 
 
 def test_scratch_memory_is_poisoned_too(device):

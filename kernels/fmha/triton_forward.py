@@ -118,6 +118,8 @@ def _forward(
     unmasked = seen_by_all // BLOCK_N * BLOCK_N
 
     q = _tile(Q, q_strides, batch, head, row, 0, q_len, D, BLOCK_M, BLOCK_D, TMA)
+    if BLOCK_D <= 128:  # a computed operand stays in registers, which frees shared memory and its bandwidth
+        q = tl.where((rows < q_len)[:, None], q, 0.0).to(q.dtype)
     acc = tl.zeros([BLOCK_M, BLOCK_DV], tl.float32)
     top = tl.full([BLOCK_M], -float("inf"), tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
@@ -154,12 +156,13 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# By padded head dim, for 16-bit inputs on Hopper.
+# By padded head dim, for 16-bit inputs on Hopper. Triton waits for each Q·Kᵀ before its softmax, so the tensor
+# cores stay busy only if another program shares the SM: up to 128, the tiles are sized for two or four to fit.
 HOPPER = {
-    64: Tiling(64, 128, 64, 4, 2),
-    128: Tiling(128, 128, 128, 8, 3),
+    64: Tiling(64, 64, 64, 4, 3),
+    128: Tiling(64, 64, 128, 4, 3),
     256: Tiling(128, 64, 256, 8, 2),
-    512: Tiling(128, 32, 256, 8, 2),
+    512: Tiling(64, 32, 256, 4, 3),
 }
 # For fp32, for layouts that TMA cannot read, and for GPUs with less shared memory.
 MODEST = {

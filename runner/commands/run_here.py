@@ -2,21 +2,21 @@
 
 import contextlib
 import sys
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+from runner.cluster.submission import take_over
 from runner.errors import UsageError
 from runner.execute.isolation import Forked, InProcess, Isolation
 from runner.execute.local import choose_gpus, run_all
+from runner.execute.resume import pending_cases
 from runner.execute.station import Station
 from runner.execute.vetting import vet
 from runner.plan.case import Case
 from runner.plan.expand import Plan
-from runner.present import table
 from runner.present.progress import Progress
+from runner.present.summary import summarize
 from runner.records import provenance
-from runner.records.folder import Folder, read_records
+from runner.records.folder import Folder
 from runner.records.schema import blank, title
 from runner.tracking.account import choose_mode
 from runner.tracking.publisher import Publisher
@@ -27,7 +27,7 @@ def run_here(plan: Plan) -> int:
     in_process = settings["in_process"]
     if in_process and len(plan.cases) > 1:
         raise UsageError(f"in_process=true runs one case, and this is {len(plan.cases)}; name one backend")
-    mode = choose_mode(settings["wandb"]["mode"])
+    choose_mode(settings["wandb"]["mode"])
     gpus = choose_gpus(settings["gpus"], plan.cases)
     Folder.check(settings["out"], settings["resume"])
     with contextlib.ExitStack() as stack:
@@ -39,12 +39,13 @@ def run_here(plan: Plan) -> int:
         progress.show("measuring the device's ceilings")
         stations = _stations(isolations, cases)
 
-        folder = Folder.for_sweep(settings["out"], settings["resume"])
+        folder = Folder.for_sweep(settings)
         stack.callback(folder.close)
-        pending = _pending(folder, cases, stations[0])
+        take_over(folder)
+        pending = pending_cases(folder, cases, stations[0].environment)
         progress.skip(len(cases) - len(pending))
         origin = {"sweep": folder.sweep} | provenance.commit()
-        publisher = stack.enter_context(Publisher(folder.path, settings["wandb"] | {"mode": mode}))
+        publisher = stack.enter_context(Publisher(folder.path, settings["wandb"]))
 
         def run(station: Station, case: Case) -> None:
             name = title(blank() | case.head)
@@ -57,12 +58,12 @@ def run_here(plan: Plan) -> int:
             run_all(stations, pending, run)
         except KeyboardInterrupt:
             stack.close()
-            summarize(folder.path, cases)
+            summarize(folder.path, (case.id for case in cases))
             print(f"Interrupted. To go on, add resume=true out={folder.path}", file=sys.stderr)
             raise
         progress.show("logging to W&B")
         farewell = publisher.finish()
-    code = summarize(folder.path, cases)
+    code = summarize(folder.path, (case.id for case in cases))
     if len(pending) < len(cases):
         print(f"{len(cases) - len(pending)} kept from before, {len(pending)} run now")
     if farewell:
@@ -75,27 +76,3 @@ def _stations(isolations: list[Isolation], cases: list[Case]) -> list[Station]:
         return [Station(isolations[0], cases)]
     with ThreadPoolExecutor(len(isolations)) as pool:
         return list(pool.map(lambda isolation: Station(isolation, cases), isolations))
-
-
-def _pending(folder: Folder, cases: list[Case], station: Station) -> list[Case]:
-    """The cases without a record that still holds. Their outdated records are set aside."""
-    by_id = {case.id: case for case in cases}
-    stored = (record for record in read_records(folder.path) if record["id"] in by_id)
-    holds = {record["id"]: station.still_holds(record, by_id[record["id"]]) for record in stored}
-    if outdated := {name for name in holds if not holds[name]}:
-        folder.supersede(outdated)
-    return [case for case in cases if not holds.get(case.id)]
-
-
-def summarize(folder: Path, cases: Sequence[Case]) -> int:
-    """Print the stored records of these cases, in their order. Gives the exit code."""
-    rows: dict[str, table.Row | None] = dict.fromkeys(case.id for case in cases)
-    for record in read_records(folder):
-        if record["id"] in rows:
-            rows[record["id"]] = table.Row.of(record, folder)
-    found = [row for row in rows.values() if row]
-    if found:
-        table.print_table(found)
-    statuses = [row.cells[1] for row in found]
-    print(f"{table.tally(statuses)}. Records: {folder / 'results.jsonl'}")
-    return table.exit_code(statuses) if len(found) == len(rows) else 1

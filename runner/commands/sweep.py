@@ -3,6 +3,7 @@
 import sys
 
 from runner.cli import COMMANDS
+from runner.cluster.request import Request
 from runner.commands import inspection
 from runner.commands.parser import Parser
 from runner.errors import UsageError
@@ -51,6 +52,10 @@ def main(arguments: list[str]) -> int:
         inspection.print_cases(plan)
         return 0
 
+    if launcher != "basic":
+        from runner.commands.cluster import submit_plan
+
+        return submit_plan(plan, Request.of(launcher, composed.hydra.launcher))
     from runner.commands.run_here import run_here
 
     return run_here(plan)

@@ -49,7 +49,7 @@ class Forked:
             return Outcome("crash", "the process that forked it was killed", phase)
         if message[0] == "usage":
             raise UsageError(message[1])
-        return Outcome(*message, phase or "start")
+        return Outcome(message[0], message[1], phase or "start")
 
     def close(self) -> None:
         self._closed = True

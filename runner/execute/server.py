@@ -31,8 +31,7 @@ def _child(request: dict[str, Any], pipe: Connection) -> NoReturn:
     try:
         os.setsid()
         _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        for number in (signal.SIGTERM, signal.SIGUSR2):
-            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         with contextlib.suppress(OSError):  # if memory runs out, the kernel should pick this process
             Path("/proc/self/oom_score_adj").write_text("1000")
         with contextlib.suppress(OSError):
@@ -41,7 +40,6 @@ def _child(request: dict[str, Any], pipe: Connection) -> NoReturn:
             os.dup2(log, 2)
         faulthandler.enable()
         faulthandler.register(signal.SIGUSR1)
-        sys.dont_write_bytecode = sys.dont_write_bytecode or request["task"] == "preflight"
         try:
             reply = (
                 "result",

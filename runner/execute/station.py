@@ -7,12 +7,13 @@ from pathlib import Path
 
 from runner.errors import RunError
 from runner.execute.isolation import Isolation, Outcome
+from runner.execute.resume import fingerprint
 from runner.execute.support import choose_timer, is_interpreted, why_unsupported
 from runner.plan.case import Case, digest
 from runner.plan.trees import Tree
 from runner.records import provenance
 from runner.records.rates import rates
-from runner.records.schema import FINE, Record, new_record
+from runner.records.schema import Record, new_record
 
 PROBE_TIMEOUT = 300
 HARDWARE = ("device", "gpu", "driver", "cpu", "threads", "python", "torch")
@@ -38,32 +39,16 @@ class Station:
     def _timer(self, case: Case) -> str:
         return choose_timer(case.config["timer"], self.facts[case.config["device"]]["device"], case.config["mode"])
 
-    def _fingerprint(self, case: Case) -> Tree:
+    def environment(self, case: Case) -> str:
+        """A digest of the hardware and the packages."""
         facts = self.facts[case.config["device"]]
-        backends = (case.config["backend"], *case.config["baselines"])
-        return {
-            "config": digest(
-                {key: value for key, value in case.config.items() if key not in ("timeout", "search_path")}
-            ),
-            "harness": provenance.harness_digest(),
-            "environment": digest(
-                [[facts[key] for key in HARDWARE], provenance.packages(), list(map(is_interpreted, backends))]
-            ),
-        }
-
-    def still_holds(self, record: Record, case: Case) -> bool:
-        """Whether running the case again would measure the same thing."""
-        stored = record["fingerprint"]
-        return (
-            record["status"] in FINE
-            and all(stored.get(key) == value for key, value in self._fingerprint(case).items())
-            and all(provenance.file_digest(path) == then for path, then in stored.get("sources", {}).items())
-        )
+        interpreted = [is_interpreted(node) for node in (case.config["backend"], *case.config["baselines"])]
+        return digest([[facts[key] for key in HARDWARE], provenance.packages(), interpreted])
 
     def run(
         self, case: Case, folder: Path, origin: Tree, announce: Callable[[str], None] = lambda phase: None
     ) -> Record:
-        """`origin` names the sweep and its commit. The case's files go in FOLDER/cases."""
+        """`origin` names the sweep, its commit and, on a cluster, its environment. Logs go in FOLDER/cases."""
         started = time.perf_counter()
         config, facts = case.config, self.facts[case.config["device"]]
         if reason := self._obstacle(config["backend"], case):
@@ -82,7 +67,8 @@ class Station:
             "sweep": origin["sweep"],
             "env": env | {key: origin[key] for key in ("commit", "dirty")},
             "flags": flags,
-            "fingerprint": self._fingerprint(case) | {"sources": fields.pop("sources", {})},
+            "fingerprint": fingerprint(case, origin.get("environment") or self.environment(case))
+            | {"sources": fields.pop("sources", {})},
             "seconds": fields.get("seconds", {}) | {"total": time.perf_counter() - started},
         }
         return new_record(case.head, fields, extras)

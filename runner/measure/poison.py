@@ -2,10 +2,13 @@
 
 import contextlib
 import ctypes
+import sys
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 POISON = 0xFF  # every byte: NaN in each float format, -1 in integers
 M_PERTURB = -6  # glibc's malloc then fills new blocks with the complement of the value's low byte
@@ -38,6 +41,23 @@ def poisoned_allocations(device: torch.device) -> Iterator[None]:
         yield
     finally:
         mallopt(M_PERTURB, 0)
+
+
+class _PoisonedEmpties(TorchFunctionMode):
+    FACTORIES = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in self.FACTORIES and type(result) is Tensor and not result.is_meta and not result.is_quantized:
+            spoil([result])
+        return result
+
+
+def poisoned_empties() -> contextlib.AbstractContextManager[Any]:
+    """Inside, torch.empty gives poison even where the call itself has just freed that memory."""
+    dynamo = sys.modules.get("torch._dynamo")
+    would_recompile = dynamo and dynamo.utils.counters["stats"]["unique_graphs"]
+    return contextlib.nullcontext() if would_recompile else _PoisonedEmpties()
 
 
 class _Block:

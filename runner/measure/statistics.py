@@ -24,18 +24,9 @@ class Estimate(NamedTuple):
 
 
 def median(samples: Sequence[float]) -> float:
-    """The usual median, but interpolated through ties: a timer's ticks then do not make it jump."""
-    half, seen = len(samples) / 2, 0
-    below: tuple[float, float] | None = None
-    for value, run in itertools.groupby(sorted(samples)):
-        count = sum(1 for _ in run)
-        middle, seen = seen + count / 2, seen + count
-        if middle >= half:
-            if below is None:
-                return value
-            return below[0] + (value - below[0]) * (half - below[1]) / (middle - below[1])
-        below = value, middle
-    raise ValueError("no samples")
+    """Smoothed over the central fifth of the samples, so that it does not jump by a timer's whole tick."""
+    ordered, margin = sorted(samples), len(samples) // 10
+    return statistics.fmean(ordered[(len(ordered) - 1) // 2 - margin : len(ordered) // 2 + margin + 1])
 
 
 def _batch_logs(samples: Sequence[float]) -> list[float]:

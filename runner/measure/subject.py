@@ -80,7 +80,7 @@ class Subject:
         poison.spoil(self._checked(0, self.workload.other_buffers(), "with its inputs at new addresses, ").values())
 
     def _checked(self, index: int, buffers: Buffers, circumstance: str, stale: Outputs | None = None) -> Outputs:
-        with poison.poisoned_allocations(self.device):
+        with poison.poisoned_allocations(self.device), poison.poisoned_empties():
             run, collect = self._prepare(index, buffers)
             result = run()
         synchronize(self.device)

@@ -118,6 +118,7 @@ class Cupti(Wall):
 class Events(Wall):
     """CUDA events on the current stream. They add a few microseconds, and cannot see other streams."""
 
+    STRAY_US = 10
     LEAD_CYCLES = 400_000  # the device waits this long, so that the host is ahead of it when the first event fires
 
     def __init__(self, device: torch.device, chill: Callable[[], None]) -> None:
@@ -126,7 +127,7 @@ class Events(Wall):
 
     def __call__(self, turns: Sequence[Turn]) -> list[float]:
         for subject in {subject for subject, _ in turns} - self.vetted:
-            if min(self._overhang(subject.stage(index % 2)) for index in range(5)) > 25:
+            if min(self._overhang(subject.stage(index % 2)) for index in range(5)) > self.STRAY_US:
                 raise MeasurementError(
                     f"{subject.backend.name} leaves work running on another stream, which events miss; "
                     "ask for timer=cupti"
@@ -139,11 +140,12 @@ class Events(Wall):
         synchronize(self.device)
         result = call.run()
         torch.cuda.current_stream().synchronize()
-        ended = time.perf_counter_ns()
-        torch._C._cuda_synchronize()
-        overhang = (time.perf_counter_ns() - ended) / 1e3
+        marks = [time.perf_counter_ns()]
+        for _ in range(2):  # the second wait, on an idle device, shows what waiting itself costs
+            torch._C._cuda_synchronize()
+            marks.append(time.perf_counter_ns())
         call.check(result)
-        return overhang
+        return (marks[1] - marks[0] - 2 * (marks[2] - marks[1])) / 1e3
 
     def take(self, subject: Subject, index: int) -> float:
         return self.time(subject.stage(index))

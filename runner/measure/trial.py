@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import math
 import sys
 import time
 import traceback
@@ -16,6 +15,7 @@ import torch
 from runner.errors import one_line
 from runner.measure import statistics, telemetry
 from runner.measure.error_map import save_error_map
+from runner.measure.findings import findings
 from runner.measure.gradcheck import gradcheck
 from runner.measure.memory import peak_bytes
 from runner.measure.precision import full_precision
@@ -108,36 +108,10 @@ class Trial:
 
     def _known(self) -> dict[str, Any]:
         """What has been learnt so far, from a case that passed or failed."""
-        subject = getattr(self, "subject", None)
-        if subject is None:
+        if not hasattr(self, "subject"):
             return self.fields
-        steps = {
-            "set-up function": subject.has_set_up,
-            "dtype contract": self.backend.cast,
-            "input adapter": self.backend.adapt_inputs,
-            "output adapter": self.backend.adapt_outputs,
-            "in-place inputs restored": self.backend.inplace or self.operator.inplace,
-        }
-        fields = self.fields | {
-            "setup_s": subject.setup_s or None,
-            "untimed": [step for step in steps if steps[step]],
-        }
-        fields["flags"] = fields["flags"] + ["reuses_output"] * subject.reuses_output
-        outputs = {}
-        for name, errors in subject.errors.items():
-            figures = {
-                key: math.nan
-                if errors.mismatches and not subject.workload.truths[0][name].exact
-                else getattr(errors, key)
-                for key in ACCURACY
-            }
-            limits = subject.workload.truths[0][name].limits
-            gates = {gate: {"error": errors.gates[gate], "limit": limit} for gate, limit in limits.items()}
-            outputs[name] = figures | {"mismatches": errors.mismatches, "gates": gates}
-        for key, worst in ACCURACY.items():
-            figures_of_all = [output[key] for output in outputs.values()]
-            fields[key] = worst(figures_of_all) if figures_of_all and all(map(math.isfinite, figures_of_all)) else None
-        return fields | {"outputs": outputs}
+        flags = self.fields["flags"] + ["reuses_output"] * self.subject.reuses_output
+        return self.fields | findings(self.subject) | {"flags": flags}
 
     def _baseline(self, workload: Workload) -> Subject | None:
         """A baseline must pass too: a wrong peer is no yardstick."""
@@ -215,12 +189,6 @@ class Trial:
             self.fields["trace"] = str(self.trace)
 
 
-ACCURACY: dict[str, Callable[[list[float]], float]] = {
-    "max_abs": max,
-    "max_rel": max,
-    "rel_l2": max,
-    "cosine": min,
-}
 TIMED = (
     *("latency_us", "latency_low", "latency_high", "wall_us", "samples", "peak_mib"),
     *("baseline", "baseline_latency_us", "speedup", "speedup_low", "speedup_high"),

@@ -121,6 +121,7 @@ def read_axes(catalog: Catalog, arguments: Sequence[str], multirun: bool) -> tup
             raise unknown(axis.key, axis.values[0], catalog.names(axis.key))
         for_hydra.append(text.lstrip("+") if axis.key == "experiment" else text)
 
+    _check_launcher_keys(catalog, for_hydra)
     composed = catalog.compose(for_hydra)
     choices = composed.hydra.runtime.choices
     axes = {group: Axis(group, [choices[group]]) for group in GROUPS if choices.get(group)}
@@ -141,6 +142,17 @@ def read_axes(catalog: Catalog, arguments: Sequence[str], multirun: bool) -> tup
         if any(text.startswith(f"{key}=") for text in for_hydra):
             axes["out"] = Axis("out", [str(composed.hydra[key.split(".")[1]].dir)])
     return axes | typed, composed
+
+
+def _check_launcher_keys(catalog: Catalog, overrides: list[str]) -> None:
+    if keys := [text.partition("=")[0] for text in overrides if text.startswith("hydra.launcher.")]:
+        hydra = catalog.compose([text for text in overrides if "hydra.launcher." not in text]).hydra
+        if hydra.runtime.choices["hydra/launcher"] == "basic":
+            raise UsageError(f"{keys[0]} needs hydra/launcher=slurm")
+        known = [f"hydra.launcher.{name}" for name in hydra.launcher]
+        for key in keys:
+            if ".".join(key.split(".")[:3]) not in known:
+                raise unknown("key", key, known)
 
 
 def _set_in_yaml(defaults: Tree, composed: Tree) -> dict[str, Axis]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from runner.plan.trees import Tree
@@ -25,6 +25,3 @@ class Case:
     config: Tree
     head: Tree  # the fields of the record that say which case it is
     size: float | None = None  # bytes of its inputs and outputs, once the operator has been asked
-
-    def to_json(self) -> Tree:
-        return asdict(self)

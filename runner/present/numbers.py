@@ -43,3 +43,11 @@ def rate(record: Record) -> str:
     if not tflops:
         return ""
     return f"{digits(tflops)} TF/s" if tflops >= 1 else f"{digits(tflops * 1e3)} GF/s"
+
+
+def metrics(record: Record) -> str:
+    """The operator's own figures."""
+    return ", ".join(
+        f"{name} {digits(value) if isinstance(value, float) and value > 0 else value}"
+        for name, value in record["metrics"].items()
+    )

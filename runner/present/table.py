@@ -1,8 +1,7 @@
 """A sweep in the terminal: a table that fits 100 columns, then what failed and why."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from runner.present import numbers
-from runner.records.schema import FINE, STATUSES, Record, title, variant_words
+from runner.records.schema import Record, title, variant_words
 
 WIDTH = 100
 HEADER = ("backend", "status", "latency", "wall", "speed-up", "rate", "peak", "rel_l2")
@@ -117,12 +116,3 @@ def print_table(rows: Sequence[Row]) -> None:
     remarks = dict.fromkeys(remark for row in rows for remark in row.remarks)
     for style, line in sorted(remarks, key=lambda remark: ("dim", "yellow", "red").index(remark[0])):
         out.print(line, style=style)
-
-
-def tally(statuses: Iterable[str]) -> str:
-    counts = Counter(statuses)
-    return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status]) or "no records"
-
-
-def exit_code(statuses: Sequence[str]) -> int:
-    return 0 if "pass" in statuses and all(status in FINE for status in statuses) else 1

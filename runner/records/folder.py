@@ -6,7 +6,7 @@ import json
 import os
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,14 @@ from runner.errors import RunError, UsageError
 from runner.records.schema import SCHEMA, Record, blank
 
 RESULTS = "results.jsonl"
+MANIFEST = "sweep.json"
 
 
 def write_atomically(path: Path, lines: Iterable[str]) -> None:
     """Readers see the old file or the new one, never part of either."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
-        with partial.open("w", encoding="utf-8") as file:
+        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
             file.writelines(lines)
             file.flush()
             os.fsync(file.fileno())
@@ -32,6 +33,14 @@ def write_atomically(path: Path, lines: Iterable[str]) -> None:
 
 def as_line(value: Any) -> str:
     return json.dumps(value, allow_nan=False) + "\n"
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The sweep's name and its W&B settings; empty for a folder that holds only results."""
+    try:
+        return json.loads((folder / MANIFEST).read_text())
+    except (OSError, ValueError):
+        return {}
 
 
 def results_file(path: str | Path) -> Path:
@@ -83,34 +92,32 @@ class Folder:
             pass
 
     @staticmethod
-    def check(out: str | None, resume: bool) -> bool:
-        """Whether `out` holds results, which only a resumed sweep may add to."""
+    def check(out: str | None, resume: bool) -> None:
+        """Only a resumed sweep may add to a folder that holds results."""
         if out is None:
             if resume:
                 raise UsageError("resume=true needs out=DIR, the folder to go on with")
-            return False
+            return
         results = Path(out).expanduser() / RESULTS
         has_results = results.is_file() and results.stat().st_size > 0
         if (has_results or results.with_name("slurm").is_dir()) and not resume:
             raise UsageError(f"{out} already holds results; add resume=true, or choose another out=")
-        return has_results
 
     @classmethod
-    def for_sweep(cls, out: str | None, resume: bool) -> "Folder":
+    def for_sweep(cls, settings: dict[str, Any]) -> "Folder":
+        out, resume = settings["out"], settings["resume"]
         stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(4)}"
         folder = cls(Path(out).expanduser() if out else Path("outputs", stamp))
-        has_results = cls.check(out, resume)  # under the lock
+        cls.check(out, resume)  # again, under the lock
         with folder._storing():
-            if not (folder.path / "sweep.json").exists():
-                write_atomically(folder.path / "sweep.json", [as_line({"schema": SCHEMA, "sweep": stamp})])
-            if has_results:
-                folder.set_aside(lambda record: False)  # drops a line that was cut off
-            folder.results.touch()
+            manifest = {"schema": SCHEMA, "sweep": stamp} | read_manifest(folder.path) | {"wandb": settings["wandb"]}
+            write_atomically(folder.path / MANIFEST, [as_line(manifest)])
+        folder.mend()
         return folder
 
     @property
     def sweep(self) -> str:
-        return json.loads((self.path / "sweep.json").read_text())["sweep"]
+        return read_manifest(self.path)["sweep"]
 
     @contextlib.contextmanager
     def _storing(self) -> Iterator[None]:
@@ -134,17 +141,20 @@ class Folder:
                 file.truncate(size)
                 raise
 
-    def supersede(self, ids: set[str]) -> None:
-        """Make room for new records of these cases."""
-        with self._storing():
-            self.set_aside(lambda record: record["id"] in ids)
+    def mend(self) -> None:
+        """Drop a last line that was cut off, so that the next record starts a line of its own."""
+        with self._storing(), self.results.open("ab+") as file:
+            file.seek(max(file.tell() - 1, 0))
+            if file.read(1) not in (b"", b"\n"):
+                write_atomically(self.results, map(as_line, read_records(self.results)))
 
-    def set_aside(self, is_outdated: Callable[[Record], bool]) -> None:
-        """Outdated records move to superseded.jsonl, so results.jsonl keeps one line for each case."""
-        if outdated := [as_line(record) for record in read_records(self.results) if is_outdated(record)]:
+    def supersede(self, ids: set[str]) -> None:
+        """These cases' records move to superseded.jsonl, so results.jsonl keeps one line for each case."""
+        with self._storing():
             attic = self.path / "superseded.jsonl"
+            outdated = [as_line(record) for record in read_records(self.results) if record["id"] in ids]
             write_atomically(attic, [attic.read_text() if attic.exists() else "", *outdated])
-        write_atomically(self.results, (as_line(r) for r in read_records(self.results) if not is_outdated(r)))
+            write_atomically(self.results, (as_line(r) for r in read_records(self.results) if r["id"] not in ids))
 
     def close(self) -> None:
         self._lock.close()

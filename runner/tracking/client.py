@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.execute.helper import Helper
 from runner.tracking.account import server
-from runner.tracking.runs import Run
+from runner.tracking.runs import Dashboard, Run
 
 START_TIMEOUT = 120  # importing the client, which involves no server
 
@@ -17,22 +17,22 @@ class NotSent(Exception):
 
 class Client:
     def __init__(self, folder: Path, settings: dict[str, Any], patience: float) -> None:
-        self.settings = settings | {"dir": str(folder.resolve()), "patience": patience}
+        self.settings: dict[str, Any] = settings | {"dir": str(folder.resolve()), "patience": patience}
         self.link: str | None = None
         self._ledger = folder / "wandb" / "published.txt"
         self._helper = Helper("runner.tracking.writer", {"WANDB_MODE": settings["mode"]})
         self._ready = False
 
-    def _entry(self, run: Run) -> str:
-        return f"{server()} {self.settings['entity'] or ''}/{self.settings['project']} {run.id}"
+    def _entry(self, run_id: str) -> str:
+        return f"{server()} {self.settings['entity'] or ''}/{self.settings['project']} {run_id}"
 
     def unsent(self, runs: list[Run]) -> list[Run]:
         """Those that this folder does not remember sending to this project."""
         sent = set(self._ledger.read_text().splitlines()) if self._ledger.exists() else set()
-        return [run for run in runs if self._entry(run) not in sent]
+        return [run for run in runs if self._entry(run.id) not in sent]
 
-    def send(self, item: Run | Path) -> None:
-        """A run, or a results file to make a summary run of."""
+    def send(self, item: Run | Path | Dashboard) -> None:
+        """A run, a results file to make a summary run of, or a workspace."""
         try:
             self._ready = self._ready or self._receive(START_TIMEOUT)
             self._helper.connection.send((item, self.settings))
@@ -41,10 +41,10 @@ class Client:
             raise NotSent(self._helper.last_words()) from None
         if not sent:
             raise NotSent(detail)
-        self.link = detail
-        if self.settings["mode"] == "online" and isinstance(item, Run):
+        self.link = detail.link
+        if self.settings["mode"] == "online" and detail.run_id:
             with contextlib.suppress(OSError), self._ledger.open("a") as ledger:
-                print(self._entry(item), file=ledger)
+                print(self._entry(detail.run_id), file=ledger)
 
     def _receive(self, patience: float) -> Any:
         if not self._helper.connection.poll(patience):

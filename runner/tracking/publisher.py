@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.records.folder import RESULTS
 from runner.records.schema import Record
+from runner.tracking.account import choose_mode, project_of
 from runner.tracking.client import Client, NotSent
 from runner.tracking.runs import Run, case_run
 
@@ -17,7 +18,10 @@ PATIENCE = {"online": 9.0, "offline": 120.0}
 
 class Publisher:
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self.folder, self.settings = folder, settings
+        self.folder = folder
+        self.settings: dict[str, Any] = project_of(folder, settings["project"], settings["entity"]) | {
+            "mode": choose_mode(settings["mode"])
+        }
         self._client: Client | None = None
         self._queue: queue.Queue[Run | Path | None] = queue.Queue()
         self._thread = threading.Thread(target=self._drain, daemon=True)

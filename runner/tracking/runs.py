@@ -26,6 +26,17 @@ class Run:
     rows: list[list[Any]] | None = None  # of the summary's Table
 
 
+@dataclass(frozen=True)
+class Dashboard:
+    name: str
+
+
+@dataclass(frozen=True)
+class Receipt:
+    link: str | None  # None offline
+    run_id: str | None
+
+
 def _flat(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, list) else value
 
@@ -47,6 +58,7 @@ def case_run(record: Record) -> Run:
         "case": title(record),
         "finished": record["finished"],
     }
+    config["case_at_commit"] = f"{title(record)} @ {(env.get('commit') or 'no commit')[:9]}"
     failed = record["status"] not in FINE
     metrics = {key: record[key] for key in METRICS} | {
         f"metrics/{key}": value for key, value in record["metrics"].items()

@@ -1,4 +1,4 @@
-"""The helper process that holds the W&B client. It answers each request with a link, or with an error."""
+"""The helper process that holds the W&B client. It answers each request with a receipt, or with an error."""
 
 import contextlib
 import os
@@ -9,10 +9,10 @@ from typing import Any
 
 from runner.errors import one_line
 from runner.records.folder import read_records
-from runner.tracking.runs import Run, summary_run
+from runner.tracking.runs import Dashboard, Receipt, Run, summary_run
 
 
-def write(run: Run, settings: dict[str, Any]) -> str | None:
+def write(run: Run, settings: dict[str, Any]) -> Receipt:
     import wandb
 
     online = settings["mode"] == "online"
@@ -43,17 +43,27 @@ def write(run: Run, settings: dict[str, Any]) -> str | None:
             finish_timeout_raises=True,
         ),
     )
-    if not client.step:  # a run that was sent before already has its one step
+    if not client.starting_step:  # a run that was sent before already has its one step
         table = {"results": wandb.Table(columns=run.rows[0], data=run.rows[1:])} if run.rows else {}
         client.log(run.metrics | table)
     link = client.project_url if online else None
     client.finish(exit_code=int(run.failed))
-    return link
+    return Receipt(link, run.id)
 
 
-def _summary(results: Path) -> Run:
-    slim = {"fingerprint": {}, "outputs": {}}
-    return summary_run([record | slim for record in read_records(results)])
+def _deliver(item: Run | Path | Dashboard, settings: dict[str, Any]) -> Receipt:
+    if isinstance(item, Path):
+        return write(summary_run(list(read_records(item))), settings)
+    if isinstance(item, Run):
+        return write(item, settings)
+    import wandb
+
+    from runner.tracking.workspace import build_workspace
+
+    entity = settings["entity"] or wandb.Api().default_entity
+    if not entity:
+        raise ValueError("this account has no default entity; name one with --entity")
+    return Receipt(build_workspace(entity, settings["project"], item.name).save().url, None)
 
 
 def main() -> None:
@@ -73,7 +83,7 @@ def main() -> None:
         while True:
             item, settings = parent.recv()
             try:
-                reply = True, write(item if isinstance(item, Run) else _summary(item), settings)
+                reply = True, _deliver(item, settings)
             except Exception as error:
                 reply = False, one_line(error)
             parent.send(reply)

@@ -1,0 +1,35 @@
+"""What checking a subject found, as fields of its record."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from runner.measure.accuracy import Errors, Truth
+from runner.measure.subject import Subject
+
+WORST: dict[str, Callable[[list[float]], float]] = {"max_abs": max, "max_rel": max, "rel_l2": max, "cosine": min}
+
+
+def _output(errors: Errors, truth: Truth) -> dict[str, Any]:
+    """An output with a stray NaN has no meaningful error, however close the rest of it is."""
+    meaningless = errors.mismatches and not truth.exact
+    figures: dict[str, Any] = {key: math.nan if meaningless else getattr(errors, key) for key in WORST}
+    gates = {gate: {"error": errors.gates[gate], "limit": limit} for gate, limit in truth.limits.items()}
+    return figures | {"mismatches": errors.mismatches, "gates": gates}
+
+
+def findings(subject: Subject) -> dict[str, Any]:
+    backend = subject.backend
+    steps = {
+        "set-up function": subject.has_set_up,
+        "dtype contract": backend.cast,
+        "input adapter": backend.adapt_inputs,
+        "output adapter": backend.adapt_outputs,
+        "in-place inputs restored": backend.inplace or subject.operator.inplace,
+    }
+    outputs = {name: _output(errors, subject.workload.truths[0][name]) for name, errors in subject.errors.items()}
+    fields: dict[str, Any] = {"outputs": outputs, "setup_s": subject.setup_s or None}
+    for key, worst in WORST.items():
+        figures = [output[key] for output in outputs.values()]
+        fields[key] = worst(figures) if figures and all(map(math.isfinite, figures)) else None
+    return fields | {"untimed": [step for step in steps if steps[step]]}

@@ -1,0 +1,29 @@
+"""How a sweep ends: its table, read back from the stored records, and its exit code."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from runner.present.table import Row, print_table
+from runner.records.folder import RESULTS, read_records
+from runner.records.schema import FINE, STATUSES
+
+
+def tally(statuses: Iterable[str]) -> str:
+    counts = Counter(statuses)
+    return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status]) or "no records"
+
+
+def summarize(folder: Path, ids: Iterable[str]) -> int:
+    """Print the records of these cases, in this order. Gives 0 if all are there, none failed and one passed."""
+    rows: dict[str, Row | None] = dict.fromkeys(ids)
+    for record in read_records(folder):
+        if record["id"] in rows:
+            rows[record["id"]] = Row.of(record, folder)
+    found = [row for row in rows.values() if row]
+    if found:
+        print_table(found)
+    statuses = [row.cells[1] for row in found]
+    unfinished = f", {len(rows) - len(found)} not finished" * (len(found) < len(rows))
+    print(f"{tally(statuses)}{unfinished}. Records: {folder / RESULTS}")
+    return 0 if not unfinished and "pass" in statuses and all(status in FINE for status in statuses) else 1
