@@ -27,6 +27,7 @@ sampling:
 out: null            # left out: a new folder in outputs/
 resume: false
 dry_run: false
+show: []             # more fields of the record to print under each row, as in [roofline,outputs]
 in_process: false    # run one case in this process, for pdb, ncu and compute-sanitizer
 gpus: 1              # how many GPUs to use at once, or all
 wandb:

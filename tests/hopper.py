@@ -34,6 +34,9 @@ def compiling_for_hopper():
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(type(triton.runtime.driver), "active", driver),
+        mock.patch("torch.Tensor.is_cuda", True),
+        mock.patch("torch.cuda.device", contextlib.nullcontext),
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
     ):
         yield compiled
 

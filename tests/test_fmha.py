@@ -1,5 +1,4 @@
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -51,7 +50,7 @@ def test_triton_interpreted():
 
 @pytest.mark.parametrize(("head_dim", "dtype"), [(64, BF16), (128, BF16), (256, BF16), (512, BF16), (128, FP32)])
 def test_triton_compiles_for_hopper(kernel, head_dim, dtype):
-    with compiling_for_hopper() as compiled, mock.patch.object(kernel, "_check"):
+    with compiling_for_hopper() as compiled:
         kernel.attention(**fmha.inputs(1, 4, 2, 256, 256, head_dim, dtype, "cpu"), causal=True)
     (only,) = compiled
     assert only.metadata.shared <= SHARED_MEMORY

@@ -9,15 +9,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from runner.kernels.common.layouts import power_of_two, tma_can_read
+from runner.kernels.common.triton_tools import dot, on_device_of
+
 LN2 = tl.constexpr(math.log(2))
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # the interpreter multiplies bf16 bit patterns as integers
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, acc, input_precision="ieee")
 
 
 @triton.jit
@@ -63,7 +58,7 @@ def _absorb(
     weights = tl.exp2(scores * scale - shift[:, None])
     decay = tl.exp2(top - shift)
     total = total * decay + tl.sum(weights, 1)
-    return _dot(weights.to(v.dtype), v, acc * decay[:, None]), new_top, total
+    return dot(weights.to(v.dtype), v, acc * decay[:, None]), new_top, total
 
 
 @triton.jit(do_not_specialize=["kv_heads", "group", "q_len", "kv_len"])
@@ -126,12 +121,12 @@ def _forward(
     for key in tl.range(0, unmasked, BLOCK_N):
         k = _tile(K, k_strides, batch, kv_head, key, 0, kv_len, D, BLOCK_N, BLOCK_D, TMA)
         v = _tile(V, v_strides, batch, kv_head, key, column, kv_len, DV, BLOCK_N, BLOCK_DV, TMA)
-        acc, top, total = _absorb(_dot(q, k.T, None), v, acc, top, total, scale, False)
+        acc, top, total = _absorb(dot(q, k.T, None), v, acc, top, total, scale, False)
     for key in tl.range(unmasked, seen_by_any, BLOCK_N, num_stages=1):
         k = _tile(K, k_strides, batch, kv_head, key, 0, kv_len, D, BLOCK_N, BLOCK_D, TMA)
         v = _tile(V, v_strides, batch, kv_head, key, column, kv_len, DV, BLOCK_N, BLOCK_DV, TMA)
         visible = key + tl.arange(0, BLOCK_N)[None, :] < limits[:, None]
-        scores = tl.where(visible, _dot(q, k.T, None), -float("inf"))
+        scores = tl.where(visible, dot(q, k.T, None), -float("inf"))
         acc, top, total = _absorb(scores, v, acc, top, total, scale, True)
 
     flat_rows = (batch * kv_heads * group + head).to(tl.int64) * q_len + rows
@@ -174,13 +169,7 @@ MODEST = {
 
 
 def _padded(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
-
-
-def _tma_can_read(x: Tensor) -> bool:
-    """TMA wants a contiguous last axis, and an address and strides that are positive multiples of 16 bytes."""
-    outer = [stride for size, stride in zip(x.shape[:3], x.stride()[:3], strict=True) if size > 1]
-    return x.stride(3) == 1 and x.data_ptr() % 16 == 0 and all(s > 0 and s * x.itemsize % 16 == 0 for s in outer)
+    return power_of_two(size, 16)
 
 
 def _descriptor(x: Tensor, height: int, width: int) -> TensorDescriptor:
@@ -206,8 +195,6 @@ def _check(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise NotImplementedError("takes head dims up to 512")
     if q.shape[2] + k.shape[2] > 2**30:
         raise NotImplementedError("takes up to 2^30 queries and keys together")
-    if not q.is_cuda and not INTERPRETED:
-        raise NotImplementedError("needs CUDA tensors, or TRITON_INTERPRET=1")
     if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
         raise NotImplementedError("has no backward")
 
@@ -245,7 +232,7 @@ def attention(
         q, q_len, group = q.view(batch, kv_heads, group * q_len, head_dim), group * q_len, 1
 
     hopper = not q.is_cuda or torch.cuda.get_device_capability(q.device)[0] == 9
-    tma = hopper and q.itemsize == 2 and kv_len > 0 and all(map(_tma_can_read, (q, k, v)))
+    tma = hopper and q.itemsize == 2 and kv_len > 0 and all(map(tma_can_read, (q, k, v)))
     tuned = (HOPPER if tma else MODEST)[max(64, _padded(max(head_dim, value_dim)))]
     if tma and q_len <= 64:
         tuned = tuned._replace(block_m=64, warps=4)
@@ -260,7 +247,7 @@ def attention(
         sources = (*(_descriptor(*tile) for tile in tiles), None, None, None)
     grid = (batch * kv_heads * group * triton.cdiv(q_len, block_m) * triton.cdiv(value_dim, block_dv),)
     try:
-        with torch.cuda.device(q.device if q.is_cuda else -1):
+        with on_device_of(q):
             _forward[grid](
                 *sources,
                 out,

@@ -130,7 +130,7 @@ def operator_of(config: Tree, device: torch.device, dims: Tree | None = None) ->
     given = (dims or dims_of(config)) | {"dtype": dtype, "device": device}
     with_recipe = functools.partial(maker, **config["recipe"]["inputs"])
     return Operator(
-        make_inputs=functools.partial(call_with, with_recipe, given, kernel["options"]),
+        make_inputs=functools.partial(call_with, with_recipe, given, kernel["options"] | {"mode": config["mode"]}),
         reference=load(kernel["reference"]),
         dtype=dtype,
         oracle=kernel["oracle"] and load(kernel["oracle"]),

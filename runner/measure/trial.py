@@ -69,10 +69,14 @@ class Trial:
                 with self._phase("gradcheck"):
                     operator = self.small_operator or self.operator
                     self.fields["gradcheck"] = gradcheck(operator, self.backend, self.conditions)
+            baseline = None
             if self.conditions.timer != "none":
-                self._time(self._baseline(workload))
+                self._time(baseline := self._baseline(workload))
             with self._phase("memory"):
                 self.fields["peak_mib"] = peak_bytes(subject.stage(0), self.conditions.device) / 2**20
+                if baseline:
+                    theirs = peak_bytes(baseline.stage(0), self.conditions.device) / 2**20
+                    self.fields["saved_mib"] = theirs - self.fields["peak_mib"]
             if self.trace or self.conditions.timer == "none":
                 with self._phase("trace"):
                     self._showcase()
@@ -190,7 +194,7 @@ class Trial:
 
 
 TIMED = (
-    *("latency_us", "latency_low", "latency_high", "wall_us", "samples", "peak_mib"),
+    *("latency_us", "latency_low", "latency_high", "wall_us", "samples", "peak_mib", "saved_mib"),
     *("baseline", "baseline_latency_us", "speedup", "speedup_low", "speedup_high"),
 )
 

@@ -22,7 +22,7 @@ from runner.plan.impl import impl_backend
 from runner.plan.kernel import Kernel
 from runner.plan.trees import Tree, leaves, merge, nest
 
-SWEEP_WIDE = ("out", "resume", "dry_run", "in_process", "gpus", "wandb")
+SWEEP_WIDE = ("out", "resume", "dry_run", "show", "in_process", "gpus", "wandb")
 NO_BASELINE = (None, "none")
 
 

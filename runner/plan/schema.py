@@ -5,6 +5,7 @@ from typing import Any
 
 from runner.errors import UsageError, suggestion, unknown
 from runner.plan.trees import Tree, leaves, merge
+from runner.records.schema import blank
 
 KERNEL: Tree = {
     "description": "",
@@ -133,6 +134,10 @@ def check_setting(key: str, value: Any, defaults: Tree) -> None:
     if key in CHOICES:
         if value not in CHOICES[key]:
             raise unknown(key, value, CHOICES[key])
+    elif key == "show" and isinstance(value, list):
+        for name in value:
+            if name not in blank():
+                raise unknown("field", name, blank())
     elif key == "gpus":
         if value != "all" and (type(value) is not int or value < 1):
             raise UsageError(f"gpus must be a count or 'all', not {value!r}")

@@ -51,7 +51,9 @@ def as_markdown(records: Sequence[Record]) -> str:
             numbers.rate(record),
             numbers.memory(record["peak_mib"]),
             numbers.error(record["rel_l2"]),
-            "; ".join(filter(None, [record["reason"], *record["flags"], numbers.metrics(record)])),
+            "; ".join(
+                filter(None, [record["reason"], *record["flags"], numbers.extras(record, ["metrics", "gradcheck"])])
+            ),
         )
         for record in records
     )

@@ -71,7 +71,7 @@ def _cases(sweeps: Sequence[tuple[Path, list[Record]]], machines: dict[str, int]
                     "roofline": f"{record['roofline']:.0%}" if record["roofline"] else "",
                     "peak_mib": numbers.memory(record["peak_mib"]),
                     "rel_l2": numbers.error(record["rel_l2"]),
-                    "metrics": numbers.metrics(record),
+                    "metrics": numbers.extras(record, ["metrics", "gradcheck"]),
                 },
             }
 

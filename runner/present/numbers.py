@@ -1,5 +1,7 @@
 """Numbers with three significant digits and a unit."""
 
+from collections.abc import Sequence
+
 from runner.records.schema import Record
 
 
@@ -45,9 +47,21 @@ def rate(record: Record) -> str:
     return f"{digits(tflops)} TF/s" if tflops >= 1 else f"{digits(tflops * 1e3)} GF/s"
 
 
-def metrics(record: Record) -> str:
-    """The operator's own figures."""
-    return ", ".join(
-        f"{name} {digits(value) if isinstance(value, float) and value > 0 else value}"
-        for name, value in record["metrics"].items()
-    )
+def _spelled(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_spelled(item)}" for name, item in value.items() if item is not None)
+    if isinstance(value, float):
+        return "0" if value == 0 else "-" * (value < 0) + digits(abs(value))
+    return str(value)
+
+
+def extras(record: Record, fields: Sequence[str]) -> str:
+    """Those fields as text. `outputs` stands for each output's rel_l2 and max_rel."""
+    parts = []
+    for key in (key for key in fields if record[key] not in (None, {}, [])):
+        if key == "outputs":
+            for kind in ("rel_l2", "max_rel"):
+                parts.append(f"{kind}: " + ", ".join(f"{name} {error(x[kind])}" for name, x in record[key].items()))
+        else:
+            parts.append(_spelled(record[key] if key == "metrics" else {key: record[key]}))
+    return "; ".join(parts)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from runner.present.table import Row, print_table
-from runner.records.folder import RESULTS, read_records
+from runner.records.folder import RESULTS, read_manifest, read_records
 from runner.records.schema import FINE, STATUSES
 
 
@@ -17,9 +17,10 @@ def tally(statuses: Iterable[str]) -> str:
 def summarize(folder: Path, ids: Iterable[str]) -> int:
     """Print the records of these cases, in this order. Gives 0 if all are there, none failed and one passed."""
     rows: dict[str, Row | None] = dict.fromkeys(ids)
+    show = read_manifest(folder).get("show", ())
     for record in read_records(folder):
         if record["id"] in rows:
-            rows[record["id"]] = Row.of(record, folder)
+            rows[record["id"]] = Row.of(record, folder, show)
     found = [row for row in rows.values() if row]
     if found:
         print_table(found)

@@ -1,6 +1,7 @@
 """A sweep in the terminal: a table that fits 100 columns, then what failed and why."""
 
 import itertools
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,9 +53,10 @@ class Row:
     flags: tuple[str, ...]
     remarks: tuple[tuple[str, str], ...]  # a style and a line, to go below the table
     device: str
+    extras: str
 
     @classmethod
-    def of(cls, record: Record, folder: Path) -> "Row":
+    def of(cls, record: Record, folder: Path, show: Sequence[str] = ()) -> "Row":
         own = {key: value for key, value in record["variant"].items() if key.startswith("backend.")}
         shared = record | {"variant": {key: value for key, value in record["variant"].items() if key not in own}}
         knobs = variant_words({"mode": None, "recipe": None, "seed": 0, "variant": own})
@@ -75,7 +77,15 @@ class Row:
             if env.get("torch")
             else ""
         )
-        return cls(block, cells, record["baseline"], tuple(record["flags"]), tuple(_remarks(record, folder)), device)
+        return cls(
+            block,
+            cells,
+            record["baseline"],
+            tuple(record["flags"]),
+            tuple(_remarks(record, folder)),
+            device,
+            numbers.extras(record, show),
+        )
 
 
 def _remarks(record: Record, folder: Path) -> Iterator[tuple[str, str]]:
@@ -107,6 +117,8 @@ def print_table(rows: Sequence[Row]) -> None:
             text, status = Text(f"  {line}"), row.cells[1]
             text.highlight_regex(rf"(?<=  ){status}(?=  |$)", STYLES.get(status, "bold red"))
             out.print(text)
+            for line in textwrap.wrap(row.extras, WIDTH - 6):
+                out.print(f"      {line}", style="dim")
     out.print()
     for flag in dict.fromkeys(flag for row in rows for flag in row.flags):
         flagged = list(dict.fromkeys(row.cells[0].split()[0] for row in rows if flag in row.flags))

@@ -36,7 +36,7 @@ def as_line(value: Any) -> str:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """The sweep's name and its W&B settings; empty for a folder that holds only results."""
+    """The sweep's name and how to show and log it; empty for a folder that holds only results."""
     try:
         return json.loads((folder / MANIFEST).read_text())
     except (OSError, ValueError):
@@ -110,7 +110,11 @@ class Folder:
         folder = cls(Path(out).expanduser() if out else Path("outputs", stamp))
         cls.check(out, resume)  # again, under the lock
         with folder._storing():
-            manifest = {"schema": SCHEMA, "sweep": stamp} | read_manifest(folder.path) | {"wandb": settings["wandb"]}
+            manifest = (
+                {"schema": SCHEMA, "sweep": stamp}
+                | read_manifest(folder.path)
+                | {key: settings[key] for key in ("wandb", "show")}
+            )
             write_atomically(folder.path / MANIFEST, [as_line(manifest)])
         folder.mend()
         return folder

@@ -11,7 +11,7 @@ FINE = ("pass", "unsupported")
 STATUSES = (*FINE, "wrong", "oom", "error", "crash", "timeout")
 METRICS = (
     *("latency_us", "latency_low", "latency_high", "wall_us", "samples"),
-    *("baseline_latency_us", "speedup", "speedup_low", "speedup_high", "peak_mib"),
+    *("baseline_latency_us", "speedup", "speedup_low", "speedup_high", "peak_mib", "saved_mib"),
     *("max_abs", "max_rel", "rel_l2", "cosine", "tflops", "gbps", "roofline", "setup_s", "baseline_setup_s"),
 )
 NAMES = ("kernel", "shape", "dtype", "backend", "mode", "recipe")

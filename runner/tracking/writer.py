@@ -43,7 +43,7 @@ def write(run: Run, settings: dict[str, Any]) -> Receipt:
             finish_timeout_raises=True,
         ),
     )
-    if not client.starting_step:  # a run that was sent before already has its one step
+    if not (client.resumed and client.summary.get("_step") is not None):  # else it was sent before
         table = {"results": wandb.Table(columns=run.rows[0], data=run.rows[1:])} if run.rows else {}
         client.log(run.metrics | table)
     link = client.project_url if online else None

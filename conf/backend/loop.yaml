@@ -1,0 +1,1 @@
+# The plain formula in PyTorch, one slice at a time.

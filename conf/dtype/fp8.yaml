@@ -1,0 +1,1 @@
+torch: float8_e4m3fn

@@ -1,0 +1,38 @@
+description: Index scores of DeepSeek sparse attention
+
+inputs: runner.references.dsa_index.inputs
+reference: runner.references.dsa_index.reference
+cost: runner.references.dsa_index.cost
+
+positional: [q, weights, k]
+options: {ranges: none}  # none, causal, packed
+axes: [batch, row, column]
+
+default_shape: small
+shapes:
+  tiny: {b: 2, sq: 67, sk: 141, h: 3, d: 48}
+  small:
+  prod:
+  full:
+  v32:
+
+dtypes: [bf16, fp16, fp32, fp8]
+
+recipes:
+  signed: {}  # the usual weights are signed already
+  positive: {inputs: {signed: false}}
+
+backends:
+  cuda:
+    _target_: runner.kernels.dsa_index.scores.index_scores
+    dtypes: [bf16, fp16, fp8]
+  triton:
+    _target_: runner.kernels.dsa_index.scores.index_scores
+    knobs: {language: triton}
+  eager: runner.references.dsa_index.materialised
+  loop: runner.kernels.dsa_index.torch_schedules.head_by_head
+  compile:
+    _target_: runner.kernels.dsa_index.torch_schedules.compiled
+    devices: [cuda]
+
+baselines: [compile, loop, eager]

@@ -1,0 +1,14 @@
+"""Questions about sizes and strides that several kernels ask."""
+
+from torch import Tensor
+
+
+def power_of_two(size: int, least: int = 1) -> int:
+    """The first that is not below `size`."""
+    return max(least, 1 << max(size - 1, 0).bit_length())
+
+
+def tma_can_read(x: Tensor) -> bool:
+    """TMA wants a contiguous last axis, and an address and strides that are positive multiples of 16 bytes."""
+    outer = [stride for size, stride in zip(x.shape[:-1], x.stride()[:-1], strict=True) if size > 1]
+    return x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(s > 0 and s * x.itemsize % 16 == 0 for s in outer)

@@ -1,0 +1,125 @@
+"""CUDA C++ for Hopper, compiled by NVRTC and launched through the driver. CUDA builds of torch bring both."""
+
+import ctypes
+import functools
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from cuda.bindings import driver, nvrtc
+
+HEADERS = Path(__file__).parent
+Macros = tuple[tuple[str, object], ...]
+
+
+def _ok(reply: tuple[Any, ...]) -> Any:
+    status, *values = reply
+    if int(status):
+        raise RuntimeError(f"CUDA: {status!r}")
+    return values[0] if len(values) == 1 else values
+
+
+def compile_for_hopper(source: Path, macros: Macros) -> tuple[bytes, str]:
+    """The cubin, and the compiler's report of registers and spills."""
+    options = ["--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v", f"-I{HEADERS}"]
+    options += [f"-D{name}={value}" for name, value in macros]
+    program = _ok(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
+    try:
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = b" " * _ok(nvrtc.nvrtcGetProgramLogSize(program))
+        _ok(nvrtc.nvrtcGetProgramLog(program, log))
+        if int(failed):
+            raise RuntimeError(f"{source.name} does not compile: {log.decode()}")
+        cubin = b" " * _ok(nvrtc.nvrtcGetCUBINSize(program))
+        _ok(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return cubin, log.decode()
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _cached_cubin(source: Path, macros: Macros) -> bytes:
+    texts = [path.read_bytes() for path in (source, *sorted(HEADERS.glob("*.cuh")))]
+    key = hashlib.sha256(repr((texts, macros, _ok(nvrtc.nvrtcVersion()))).encode()).hexdigest()[:24]
+    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernel-runner", f"{key}.cubin")
+    if path.exists():
+        return path.read_bytes()
+    cubin, _ = compile_for_hopper(source, macros)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        partial.write_bytes(cubin)
+        partial.replace(path)
+    except OSError:  # without a cache, the next process compiles again
+        pass
+    return cubin
+
+
+@functools.cache
+def _context(device: int) -> Any:
+    return _ok(driver.cuDevicePrimaryCtxRetain(_ok(driver.cuDeviceGet(device))))
+
+
+@functools.cache
+def _function(source: Path, name: str, macros: Macros, shared_bytes: int, device: int) -> Any:
+    module = _ok(driver.cuModuleLoadData(_cached_cubin(source, macros)))
+    function = _ok(driver.cuModuleGetFunction(module, name.encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _ok(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+    return function
+
+
+class Tiles:
+    """A kernel argument by which TMA reads `box`es of a rank-4 tensor, with the 128-byte swizzle."""
+
+    def __init__(self, tensor: torch.Tensor, box: Sequence[int]) -> None:
+        self.tensor, self.box = tensor, box
+
+    def encode(self) -> Any:
+        x, kinds = self.tensor, driver.CUtensorMapDataType
+        strides = [stride * x.itemsize if size > 1 else 16 for size, stride in zip(x.shape, x.stride(), strict=True)]
+        return _ok(
+            driver.cuTensorMapEncodeTiled(
+                kinds.CU_TENSOR_MAP_DATA_TYPE_UINT8 if x.itemsize == 1 else kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                4,
+                x.data_ptr(),
+                [driver.cuuint64_t(size) for size in reversed(x.shape)],
+                [driver.cuuint64_t(stride) for stride in reversed(strides[:-1])],
+                [driver.cuuint32_t(size) for size in reversed(self.box)],
+                [driver.cuuint32_t(1)] * 4,
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        )
+
+
+def launch(
+    source: Path,
+    name: str,
+    macros: Macros,
+    arguments: Sequence[Tiles | ctypes.Structure],
+    *,
+    blocks: int,
+    threads: int,
+    shared_bytes: int,
+    device: torch.device,
+) -> None:
+    """On torch's current stream of that device."""
+    stream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
+    _ok(driver.cuCtxPushCurrent(_context(device.index)))
+    try:
+        function = _function(source, name, macros, shared_bytes, device.index)
+        values = [item.encode() if isinstance(item, Tiles) else item for item in arguments]
+        addresses = [ctypes.addressof(x) if isinstance(x, ctypes.Structure) else x.getPtr() for x in values]
+        table = (ctypes.c_void_p * len(addresses))(*addresses)
+        _ok(
+            driver.cuLaunchKernel(
+                function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(table), 0
+            )
+        )
+    finally:
+        driver.cuCtxPopCurrent()

@@ -1,0 +1,80 @@
+"""The launch of forward.cu."""
+
+import ctypes
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from runner.kernels.common.layouts import power_of_two, tma_can_read
+from runner.kernels.common.nvrtc import Macros, Tiles, launch
+
+SOURCE = Path(__file__).with_name("forward.cu")
+ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
+KEYS, COLUMNS, STAGES = 64, 256, 5
+
+
+class _Problem(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("out", "weights", "k_scale", "start", "end")),
+        ("weight_strides", ctypes.c_int64 * 3),
+        *((f"{name}_strides", ctypes.c_int64 * 2) for name in ("scale", "start", "end")),
+        *((name, ctypes.c_int64) for name in ("units", "units_per_block")),
+        *((name, ctypes.c_int32) for name in ("b", "sq", "sk", "h")),
+    )
+
+
+def macros_for(dtype: torch.dtype, h: int, d: int, has_ranges: bool) -> Macros:
+    steps = -(-d * dtype.itemsize // 32)
+    sizes = {"ELEMENT_BYTES": dtype.itemsize, "STEPS": steps, "HEADS": power_of_two(h), "STAGES": STAGES}
+    return (("ELEMENT", ELEMENTS[dtype]), ("RANGES", int(has_ranges)), *sizes.items())
+
+
+def _check(q: Tensor, k: Tensor) -> None:
+    if not q.is_cuda or torch.cuda.get_device_capability(q.device) != (9, 0):
+        raise NotImplementedError("needs a Hopper GPU; the triton backend runs on others")
+    if q.dtype not in ELEMENTS:
+        raise NotImplementedError(f"takes bf16, fp16 and fp8, not {q.dtype}")
+    if q.shape[3] * q.itemsize > 256:
+        raise NotImplementedError("takes d up to 128 (256 in fp8); the triton backend takes more")
+    if not (tma_can_read(q) and tma_can_read(k)):
+        raise NotImplementedError("needs q and k with a contiguous last axis and 16-byte strides; triton takes any")
+
+
+def forward(
+    q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor | None, start: Tensor | None, end: Tensor | None, out: Tensor
+) -> None:
+    _check(q, k)
+    (sq, b, h, d), sk = q.shape, k.shape[0]
+    heads, width = power_of_two(h), 128 // q.itemsize
+    queries = COLUMNS // heads
+    tiles = -(-sk // KEYS)
+    units = b * -(-sq // (2 * queries)) * tiles
+    # Without ranges, units cost alike, and each SM gets one equal run of them. With ranges, the hardware evens out
+    # runs of one set of queries, cut in equal parts only where there would be too few to go round.
+    per_block = -(-units // torch.cuda.get_device_properties(q.device).multi_processor_count)
+    if start is not None:
+        per_block = -(-tiles // -(-3 * tiles // (2 * per_block)))
+    optional = (k_scale, start, end)
+    problem = _Problem(
+        out.data_ptr(),
+        weights.data_ptr(),
+        *(None if x is None else x.data_ptr() for x in optional),
+        weights.stride(),
+        *((0, 0) if x is None else x.stride() for x in optional),
+        *(units, per_block, b, sq, sk, h),
+    )
+    maps = (
+        Tiles(q.permute(1, 2, 0, 3), (1, heads, queries, width)),
+        Tiles(k.transpose(0, 1)[:, None], (1, 1, KEYS, width)),
+    )
+    launch(
+        SOURCE,
+        "dsa_index_forward",
+        macros_for(q.dtype, h, d, start is not None),
+        (*maps, problem),
+        blocks=-(-units // per_block),
+        threads=384,
+        shared_bytes=-(-d // width) * 128 * (2 * COLUMNS + STAGES * KEYS) + 2048,  # and alignment and barriers
+        device=q.device,
+    )

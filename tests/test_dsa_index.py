@@ -1,0 +1,163 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+from dsa_cases import BF16, CASES, FP8, FP16, TRITON_ONLY, check
+from harness import QUICK, run, trial
+from hopper import SHARED_MEMORY, compiling_for_hopper, interpret, needs_triton
+
+from runner.kernels.dsa_index.scores import index_scores
+from runner.kernels.dsa_index.torch_schedules import head_by_head
+from runner.references import dsa_index
+
+CPU = torch.device("cpu")
+LANGUAGES = [("cuda", case) for case in CASES] + [("triton", case) for case in CASES + TRITON_ONLY]
+
+
+def name(value):
+    return value if isinstance(value, str) else "-".join(map(str, value[0]))
+
+
+def test_the_reference_against_the_definition(monkeypatch):
+    monkeypatch.setattr(dsa_index, "SCORES_PER_PIECE", 100)
+    values = dsa_index.inputs(2, 5, 9, 3, 4, torch.float64, CPU, "packed")
+    q, weights, k, start, end = values.values()
+    assert (start.tolist(), end.tolist()) == ([2, 5, 5, 5, 8], [5, 6, 7, 8, 9])
+    out = dsa_index.reference(**values)
+    for b, s, t in torch.ones(2, 5, 9).nonzero().tolist():
+        expected = sum(float(weights[s, b, h]) * max(float(q[s, b, h] @ k[t, b]), 0) for h in range(3))
+        assert float(out[b, s, t]) == pytest.approx(expected if start[s] <= t < end[s] else -math.inf)
+    assert dsa_index.cost(2, 5, 9, 3, 4, BF16, "packed")["flops"] == 2 * 3 * 4 * int(out.isfinite().sum())
+
+
+def test_the_cost_at_prod():
+    cost = dsa_index.cost(4, 4096, 4096, 8, 128, BF16)
+    assert (cost["intermediate_mib"], cost["output_mib"], round(cost["bytes"] / 2**20)) == (2048, 256, 292)
+    assert cost["flops"] == pytest.approx(137.4e9, rel=1e-3)
+
+
+def test_fp8_scales_are_powers_of_two_and_keep_the_scores():
+    q, weights, k = dsa_index.inputs(1, 30, 40, 64, 128, torch.float32, CPU).values()
+    quantised = dsa_index.quantize(q, weights, k)
+    assert (quantised["k_scale"].frexp().mantissa == 0.5).all() and quantised["k"].float().abs().amax(-1).min() >= 224
+    exact = dsa_index.reference(q, weights, k) / math.sqrt(64 * 128)
+    assert (dsa_index.reference(**quantised) - exact).norm() < 0.06 * exact.norm()
+
+
+def test_folding_the_weights_into_q_passes_only_with_positive_weights():
+    def folded(q, weights, k):
+        return dsa_index.materialised(q.float() * weights[..., None], torch.ones_like(weights), k)
+
+    for signed, status in ((True, "wrong"), (False, "pass")):
+        make = partial(dsa_index.inputs, 2, 30, 40, 4, 32, BF16, CPU, signed=signed)
+        assert trial(folded, make, dsa_index.reference, CPU)["status"] == status
+
+
+@pytest.mark.parametrize("case", [CASES[2], CASES[3], CASES[-1]], ids=name)
+def test_head_by_head(case):
+    check(head_by_head, case, CPU)
+
+
+@needs_triton
+def test_triton_interpreted():
+    assert "all right" in interpret("dsa_cases.py")
+
+
+@needs_triton
+def test_triton_compiles_for_hopper():
+    values = dsa_index.inputs(2, 64, 128, 8, 128, BF16, CPU, "causal")
+    with compiling_for_hopper() as compiled:
+        index_scores(**values | {"q": values["q"].requires_grad_()}, language="triton").backward(torch.ones(2, 64, 128))
+    assert [kernel.metadata.shared <= SHARED_MEMORY and "wgmma" in kernel.asm["ptx"] for kernel in compiled] == [
+        True
+    ] * 3
+
+
+@pytest.mark.parametrize(("dtype", "h", "ranges"), [(BF16, 8, False), (FP16, 32, True), (FP8, 64, False)])
+def test_cuda_compiles_for_hopper_with_its_multiplies_overlapped(dtype, h, ranges):
+    nvrtc = pytest.importorskip("runner.kernels.common.nvrtc")
+    from runner.kernels.dsa_index.cuda_forward import SOURCE, macros_for
+
+    cubin, report = nvrtc.compile_for_hopper(SOURCE, macros_for(dtype, h, 128, ranges))
+    assert cubin.startswith(b"\x7fELF") and "serialized" not in report and "ignored" not in report
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda x: {"k": x["k"][..., :8]}, "expected q"),
+        (lambda x: {"weights": x["weights"].float()}, "one dtype"),
+        (lambda x: {"k_scale": torch.ones(9, 2)}, "k_scale"),
+        (lambda x: {"end": None}, "come together"),
+        (lambda x: {"end": x["end"].long()}, "int32"),
+        (lambda x: {"language": "rust"}, "language"),
+    ],
+)
+def test_bad_arguments(change, words):
+    values = dsa_index.inputs(2, 5, 9, 3, 16, BF16, CPU, "causal")
+    with pytest.raises(ValueError, match=words):
+        index_scores(**values | change(values))
+
+
+def test_the_experiments_show_their_figures(tmp_path):
+    done = run(tmp_path, "experiment=dsa_memory", "shape=small", "device=cpu", "out=memory", "-m", *QUICK)
+    peaks = {name: record["peak_mib"] for name, record in done.by_backend.items()}
+    assert done.code == 0 and done.by_backend["loop"]["saved_mib"] == peaks["eager"] - peaks["loop"] > 2
+    assert "intermediate_mib 2.00, output_mib 0.500; saved_mib" in done.out
+    done = run(tmp_path, "experiment=dsa_gradcheck", "device=cpu", "-m", *QUICK)
+    assert done.code == 0 and done.out.count("gradcheck pass") == 4 and "dweights" in done.out
+
+
+@pytest.fixture
+def hopper(gpu):
+    if torch.cuda.get_device_capability(gpu) != (9, 0):
+        pytest.skip("needs Hopper")
+    return gpu
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("language", "case"), LANGUAGES, ids=name)
+def test_forward_on_a_gpu(hopper, language, case):
+    b, sq, sk, *_ = case[0]
+    assert check(partial(index_scores, language=language), case, hopper)["peak_mib"] * 2**20 == 4 * b * sq * sk
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranges", ["none", "packed", "random"])
+def test_cuda_when_a_block_runs_over_several_sets_of_queries(hopper, ranges):
+    check(index_scores, ((3, 2011, 777, 16, 128), BF16, ranges, None), hopper)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [*CASES[:4], *CASES[6:8], *TRITON_ONLY], ids=name)
+def test_backward_on_a_gpu(hopper, case):
+    is_small = case == TRITON_ONLY[0]
+
+    def scores(q, *rest, **ranges):
+        assert is_small or q.dtype != torch.float64, "wide float64 tiles take long to compile"
+        return index_scores(q, *rest, **ranges, language="triton")
+
+    assert (check(scores, case, hopper, backward=True)["gradcheck"] == "pass") == is_small
+
+
+@pytest.mark.gpu
+def test_under_torch_compile(hopper):
+    compiled = torch.compile(lambda q, weights, k: index_scores(q, weights, k) * 1, fullgraph=True)
+    check(compiled, CASES[0], hopper, backward=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("language", ["cuda", "triton"])
+def test_past_two_to_the_31(hopper, language):
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB")
+    q, weights, k = dsa_index.inputs(3, 30001, 30003, 2, 16, BF16, hopper).values()
+    out = index_scores(q.requires_grad_(), weights, k, language=language)
+    last = q[-40:].detach().double().requires_grad_()
+    expected = dsa_index.reference(last, weights[-40:].double(), k.double())
+    torch.testing.assert_close(out[:, -40:].double(), expected, atol=1e-6, rtol=1e-5)
+    (dq,), (exact,) = torch.autograd.grad(out, q, out.detach()), torch.autograd.grad(expected, last, expected.detach())
+    assert (dq[-40:] - exact).norm() < 0.01 * exact.norm()
+    del out
+    torch.cuda.empty_cache()
