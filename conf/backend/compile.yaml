@@ -1,1 +1,3 @@
-# torch.compile of the plain formula.
+# torch.compile of the function that a kernel names in knobs.formula.
+_target_: runner.kernels.common.compiled.compiled
+devices: [cuda]

@@ -32,7 +32,6 @@ backends:
   eager: runner.references.dsa_index.materialised
   loop: runner.kernels.dsa_index.torch_schedules.head_by_head
   compile:
-    _target_: runner.kernels.dsa_index.torch_schedules.compiled
-    devices: [cuda]
+    knobs: {formula: runner.references.dsa_index.materialised}
 
 baselines: [compile, loop, eager]

@@ -1,11 +1,10 @@
-"""The peers: PyTorch's other ways to compute the plain formula."""
+"""The plain formula in PyTorch without its large intermediate."""
 
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from runner.references.dsa_index import finish, materialised
+from runner.references.dsa_index import finish
 
 
 def head_by_head(
@@ -23,7 +22,3 @@ def head_by_head(
     for rows, factors in zip(q.unbind(2), weights.unbind(2), strict=True):
         total.addcmul_((rows.to(wide).transpose(0, 1) @ keys).relu_(), factors.T[..., None].to(wide))
     return finish(total, k_scale, start, end)
-
-
-def compiled(*inputs: Tensor, **optional: Tensor) -> Callable[..., Tensor]:
-    return torch.compile(materialised, fullgraph=True, dynamic=False)

@@ -56,7 +56,12 @@ class Station:
         else:
             fields = self._measure(case, folder.resolve(), announce)
         env = facts | fields.pop("env", {}) | {"timer": self._timer(case), "versions": provenance.notable_versions()}
-        fields |= rates(fields.pop("cost", {}), fields.get("latency_us"), facts, config["dtype"]["torch"])
+        fields |= rates(
+            fields.pop("cost", {}) | fields.get("metrics", {}),
+            fields.get("latency_us"),
+            facts,
+            config["dtype"]["torch"],
+        )
         flags = [*fields.get("flags", []), *config["backend"]["flags"]] + ["interpreted"] * is_interpreted(
             config["backend"]
         )

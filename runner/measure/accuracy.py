@@ -57,10 +57,11 @@ class Truth:
         if not self.exact:
             kind = torch.finfo(dtype)
             self.noise = kind.tiny * kind.eps if dtype.itemsize == 1 or dtype == torch.float16 else kind.tiny
-            self.value = self.value.to(torch.float32 if dtype.itemsize < 4 else torch.float64, copy=True)
+            self.value = self.value.to(torch.float32 if dtype.itemsize < 4 else torch.float64)
             if dtype.itemsize > 1:  # what overflows the output's type is rightly infinite
-                overflows = self.value.abs() > kind.max * (1 + kind.eps / 4)
-                self.value = torch.where(overflows, self.value * math.inf, self.value)
+                for sign in (1, -1):
+                    overflows = (torch.gt if sign > 0 else torch.lt)(self.value, sign * kind.max * (1 + kind.eps / 4))
+                    self.value = self.value.masked_fill(overflows, sign * math.inf) if overflows.any() else self.value
         totals = torch.zeros(3, dtype=torch.float64, device=self.device)
         for piece in _pieces(self.value):
             wide = piece.double()

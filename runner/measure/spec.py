@@ -10,6 +10,11 @@ Values = dict[str, Any]  # a call's inputs by name: tensors, and anything else t
 Outputs = dict[str, torch.Tensor]
 
 
+def is_private(name: str) -> bool:
+    """Such an input is for the operator's `metrics` alone."""
+    return name.startswith("_")
+
+
 class Wrong(Exception):
     """The function under test broke its contract. `details` go into the record."""
 
@@ -32,6 +37,7 @@ class Operator:
     reference: Callable[..., Any]
     dtype: torch.dtype
     oracle: Callable[..., Any] | None = None  # the reference, when there is none
+    metrics: Callable[[Outputs, Values], Mapping[str, float]] | None = None  # further figures about a result
     precision: torch.dtype = torch.float64
     tolerance: float = 1.0
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -43,6 +49,7 @@ class Operator:
     axes: Sequence[str] = ()
 
     def arguments(self, values: Values) -> tuple[list[Any], dict[str, Any]]:
+        values = {name: value for name, value in values.items() if not is_private(name)}
         names = list(values) if self.positional is None else self.positional
         keywords = {name: value for name, value in values.items() if name not in names}
         return [values[name] for name in names], keywords | dict(self.options)

@@ -13,6 +13,7 @@ from runner.measure import poison
 from runner.measure.accuracy import Errors
 from runner.measure.diagnosis import diagnose
 from runner.measure.inputs import Buffers
+from runner.measure.precision import full_precision
 from runner.measure.spec import Backend, Outputs, Values, Wrong, synchronize
 from runner.measure.targets import parameters
 from runner.measure.workload import DRAWS, UPSTREAM, Workload
@@ -94,6 +95,14 @@ class Subject:
                 raise Wrong(reason, wrong.details, wrong.ratios) from None
             raise
         return outputs
+
+    def metrics(self) -> dict[str, float]:
+        """The operator's own figures about the accepted result of the first draw."""
+        if not self.operator.metrics:
+            return {}
+        with full_precision():
+            found = self.operator.metrics(self._accepted[0], self.workload.first_values)
+        return {name: float(value) for name, value in found.items()}
 
     def stage(self, index: int) -> Call:
         """Load a draw, outside the timing."""

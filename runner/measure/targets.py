@@ -134,6 +134,8 @@ def operator_of(config: Tree, device: torch.device, dims: Tree | None = None) ->
         reference=load(kernel["reference"]),
         dtype=dtype,
         oracle=kernel["oracle"] and load(kernel["oracle"]),
+        metrics=kernel["metrics"]
+        and (lambda outputs, values: call_with(load(kernel["metrics"]), values | outputs, {})),
         precision=torch_dtype(kernel["precision"]),
         # An option that the input maker takes is its to turn into inputs.
         options={name: value for name, value in kernel["options"].items() if name not in parameters(maker)},

@@ -65,6 +65,7 @@ class Trial:
                 subject.set_up()
             with self._phase("check"):
                 subject.check_thoroughly()
+                self.fields["metrics"] = subject.metrics()
             if self.conditions.backward:
                 with self._phase("gradcheck"):
                     operator = self.small_operator or self.operator

@@ -9,7 +9,7 @@ from torch import Tensor
 from runner.measure.accuracy import Truth
 from runner.measure.inputs import Buffers, Slot, draw, is_float
 from runner.measure.precision import full_precision
-from runner.measure.spec import Backend, Conditions, MeasurementError, Operator, Outputs, Values
+from runner.measure.spec import Backend, Conditions, MeasurementError, Operator, Outputs, Values, is_private
 
 DRAWS = 2
 FEW_ELEMENTS = 256  # in a smaller output, the plain reference's error is a matter of luck
@@ -35,6 +35,7 @@ class Workload:
         self.truths: list[dict[str, Truth]] = []
         self.returned: list[str] = []  # the reference's outputs, in order
         self.leaves: list[str] = []  # the inputs that have a gradient
+        self.first_values: Values = {}  # kept only for `metrics`
         self._constants: Values = {}
         slots: dict[str, Slot] = {}
         others: list[Values] = []
@@ -42,6 +43,9 @@ class Workload:
             values = self._draw(index)
             truths, upstream = self._solve(values)
             self.truths.append(truths)
+            if operator.metrics and index == 0:
+                self.first_values = values
+            values = {name: value for name, value in values.items() if not is_private(name)}
             values = (backend.adapt_inputs(values) if backend.adapt_inputs else values) | upstream
             for name, value in values.items():
                 if isinstance(value, Tensor):
@@ -105,6 +109,7 @@ class Workload:
             if isinstance(x, Tensor)
             else x
             for name, x in values.items()
+            if not is_private(name)
         }
         args, keywords = self.operator.arguments(own)
         with torch.set_grad_enabled(backward):

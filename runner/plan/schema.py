@@ -13,6 +13,7 @@ KERNEL: Tree = {
     "reference": None,
     "oracle": None,
     "cost": None,
+    "metrics": None,
     "precision": "float64",
     "tolerance": 1.0,
     "options": {},
@@ -49,7 +50,7 @@ BACKEND: Tree = {
 RECIPE: Tree = {"inputs": {}, "scale": 1.0, "random_signs": False, "layout": None}
 DTYPE: Tree = {"torch": None}
 
-TARGETS = ("inputs", "reference", "oracle", "cost")
+TARGETS = ("inputs", "reference", "oracle", "cost", "metrics")
 CHOICES = {
     "device": ("auto", "cuda", "cpu"),
     "mode": ("fwd", "bwd"),

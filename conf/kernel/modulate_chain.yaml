@@ -1,0 +1,25 @@
+description: A block's three modulation steps in a row
+
+inputs: runner.references.modulate.chain_inputs
+reference: runner.references.modulate.chain
+cost: runner.references.modulate.chain_cost
+
+options: {eps: 1.0e-6}
+axes: [batch, row, column]
+
+default_shape: 480p
+shapes:
+  tiny: {batch: 2, tokens: 37, hidden: 1096, table_rows: 3}
+  480p:
+  768p:
+
+dtypes: [bf16, fp16, fp32]
+
+backends:
+  triton:
+    _target_: runner.kernels.modulate.triton_rows.chain
+  eager: runner.references.modulate.chain
+  compile:
+    knobs: {formula: runner.references.modulate.chain}
+
+baselines: [compile, eager]

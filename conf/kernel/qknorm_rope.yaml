@@ -1,0 +1,26 @@
+description: RMS norm of each head, then rotary embedding
+
+inputs: runner.references.qknorm_rope.inputs
+reference: runner.references.qknorm_rope.qknorm_rope
+cost: runner.references.qknorm_rope.cost
+
+options: {both: false, eps: 1.0e-6}
+axes: [batch, token, head, column]
+
+default_shape: 480p
+shapes:
+  tiny: {batch: 2, tokens: 37, heads: 5, head_dim: 128, rotary_dim: 96}
+  480p:
+  768p:
+
+dtypes: [bf16, fp16, fp32]
+
+backends:
+  triton:
+    _target_: runner.kernels.qknorm_rope.triton_rope.qknorm_rope
+    knobs: {block_h: null, warps: null}
+  eager: runner.references.qknorm_rope.qknorm_rope
+  compile:
+    knobs: {formula: runner.references.qknorm_rope.qknorm_rope}
+
+baselines: [compile, eager]

@@ -1,0 +1,26 @@
+description: Gated residual, with or without the modulated norm that follows
+
+inputs: runner.references.modulate.residual_inputs
+reference: runner.references.modulate.residual_modulate
+cost: runner.references.modulate.residual_cost
+
+options: {norm: true, eps: 1.0e-6}
+axes: [batch, row, column]
+
+default_shape: 480p
+shapes:
+  tiny: {batch: 2, tokens: 37, hidden: 1096, table_rows: 3}
+  480p:
+  768p:
+
+dtypes: [bf16, fp16, fp32]
+
+backends:
+  triton:
+    _target_: runner.kernels.modulate.triton_rows.residual_modulate
+    knobs: {warps: null}
+  eager: runner.references.modulate.residual_modulate
+  compile:
+    knobs: {formula: runner.references.modulate.residual_modulate}
+
+baselines: [compile, eager]

@@ -1,0 +1,26 @@
+description: RMS norm, then a scale and a shift looked up for each token
+
+inputs: runner.references.modulate.norm_inputs
+reference: runner.references.modulate.rmsnorm_modulate
+cost: runner.references.modulate.norm_cost
+
+options: {eps: 1.0e-6}
+axes: [batch, row, column]
+
+default_shape: 480p
+shapes:
+  tiny: {batch: 2, tokens: 37, hidden: 1096, table_rows: 3}
+  480p:
+  768p:
+
+dtypes: [bf16, fp16, fp32]
+
+backends:
+  triton:
+    _target_: runner.kernels.modulate.triton_rows.rmsnorm_modulate
+    knobs: {warps: null}
+  eager: runner.references.modulate.rmsnorm_modulate
+  compile:
+    knobs: {formula: runner.references.modulate.rmsnorm_modulate}
+
+baselines: [compile, eager]

@@ -1,0 +1,28 @@
+description: SwiGLU, value first and gate second
+
+inputs: runner.references.swiglu.inputs
+reference: runner.references.swiglu.swiglu
+cost: runner.references.swiglu.cost
+
+axes: [batch, row, column]
+
+default_shape: 480p
+shapes:
+  tiny: {batch: 2, tokens: 37, ffn: 1096}
+  480p:
+  768p:
+
+dtypes: [bf16, fp16, fp32]
+
+backends:
+  triton:
+    _target_: runner.kernels.swiglu.triton_swiglu.swiglu
+    knobs: {block: null, warps: null}
+  eager: runner.references.swiglu.swiglu
+  compile:
+    knobs: {formula: runner.references.swiglu.swiglu}
+  flashinfer:
+    _target_: runner.kernels.swiglu.flashinfer_silu.swiglu
+    adapt_inputs: runner.kernels.swiglu.flashinfer_silu.gate_first
+
+baselines: [compile, eager]

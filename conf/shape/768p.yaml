@@ -1,0 +1,9 @@
+# A MiniMax-H3 block on a 768p video. Each kernel takes the dimensions that it has.
+batch: 1
+tokens: 73642
+hidden: 5376
+ffn: 14336
+heads: 56
+head_dim: 128
+rotary_dim: 96
+table_rows: 3

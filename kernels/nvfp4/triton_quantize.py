@@ -1,0 +1,99 @@
+"""NVFP4 quantisation in Triton, bit for bit as the reference. Hopper has no FP4 conversion, so adders round.
+
+Adding a large power of two pushes a value's fraction out of the mantissa. What is left in the low bits is the value
+rounded to nearest, ties to even, in steps that the power of two chooses.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from runner.kernels.common.checks import expect
+from runner.kernels.common.triton_tools import on_device_of
+from runner.kernels.nvfp4.scale_layout import padded_shape, scale_offsets
+
+WHOLE = tl.constexpr(2.0**23)
+
+
+@triton.jit
+def _e4m3(x: tl.tensor) -> tl.tensor:
+    """The nearest e4m3 value to x in [0, 448], and its byte."""
+    exponent = tl.maximum(x.to(tl.int32, bitcast=True) >> 23, 127 - 6)
+    offset = ((exponent + 20) << 23).to(tl.float32, bitcast=True)  # keeps three bits of the mantissa
+    total = x + offset
+    return total - offset, (total.to(tl.int32, bitcast=True) & 31) + 8 * (exponent - (127 - 6))
+
+
+@triton.jit
+def _e2m1(size: tl.tensor) -> tl.tensor:
+    """A magnitude's code. That is 2y up to 2, y + 2 up to 4, then y/2 + 4: the least of the three, rounded."""
+    low = tl.minimum(tl.fma(size, 2.0, WHOLE), size + (WHOLE + 2))
+    high = tl.minimum(tl.fma(size, 0.5, WHOLE + 4), WHOLE + 7)
+    return tl.minimum(low, high).to(tl.uint32, bitcast=True) & 7
+
+
+@triton.jit
+def _quantize(
+    X: tl.tensor,
+    G: tl.tensor,
+    Codes: tl.tensor,
+    Scales: tl.tensor,
+    strides: tl.tensor,
+    m: tl.tensor,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    ACROSS: tl.constexpr = ((K + 63) // 64 * 4 + BLOCKS - 1) // BLOCKS
+    rows = (tl.program_id(0) // ACROSS * ROWS + tl.arange(0, ROWS))[:, None]
+    first = tl.program_id(0) % ACROSS * BLOCKS
+    columns = (first * 16 + tl.arange(0, BLOCKS * 16))[None, :]
+    start = X + rows.to(tl.int64) * strides[0] + columns.to(tl.int64) * strides[1]
+    x = tl.load(start, (rows < m) & (columns < K), other=0.0).to(tl.float32).reshape(ROWS, BLOCKS, 16)
+    g = tl.load(G)
+
+    amax = tl.reduce(tl.abs(x), 2, _larger)
+    scale, byte = _e4m3(tl.minimum(g * (amax * (1 / 6)), 448.0))
+    inverse = tl.where(scale == 0, 0.0, tl.div_rn(1.0, scale * tl.div_rn(1.0, g)))
+    codes = _e2m1(tl.abs(x) * inverse[:, :, None]) | x.to(tl.uint32, bitcast=True) >> 28 & 8
+    words = tl.sum(codes.reshape(ROWS, BLOCKS, 2, 8) << 4 * tl.arange(0, 8).to(tl.uint32), 3)
+    words = tl.where((amax == amax)[:, :, None], words, 0).reshape(ROWS, BLOCKS * 2)
+
+    places = (first * 2 + tl.arange(0, BLOCKS * 2))[None, :]
+    tl.store(
+        Codes + rows.to(tl.int64) * (K // 8) + places, words.to(tl.int32, bitcast=True), (rows < m) & (places < K // 8)
+    )
+    blocks = (first + tl.arange(0, BLOCKS))[None, :]
+    tl.store(Scales + scale_offsets(rows, blocks, K), tl.where(amax == amax, byte, 0x7F), blocks < (K + 63) // 64 * 4)
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+def quantize(
+    x: Tensor, global_scale: Tensor, *, rows: int = 16, blocks: int = 16, warps: int = 4
+) -> tuple[Tensor, Tensor]:
+    """x [M,K] to uint8 codes [M,K/2] and block scales in the 128×4 layout, under a positive fp32 global scale.
+
+    An infinity saturates. A NaN gives its block the NaN scale and zero codes.
+    """
+    if x.ndim != 2 or x.shape[1] % 16:
+        raise ValueError(f"expected x [M,K] with 16 dividing K; got {list(x.shape)}")
+    expect(x, (torch.bfloat16, torch.float16))
+    if (global_scale.numel(), global_scale.dtype, global_scale.device) != (1, torch.float32, x.device):
+        raise ValueError(f"global_scale must be one fp32 number on {x.device}")
+    if max(x.shape) > 2**30 or 128 % rows:
+        raise NotImplementedError("takes M and K up to 2^30, and `rows` that divide 128")
+    (m, k), shape = x.shape, padded_shape(*x.shape)
+    codes, scales = x.new_empty(m, k // 8, dtype=torch.int32), x.new_empty(shape, dtype=torch.uint8)
+    if x.numel():
+        with on_device_of(x):
+            grid = (shape[0] // rows * triton.cdiv(shape[1], blocks),)
+            # A fused multiply-add would skip a rounding that the format specifies.
+            _quantize[grid](
+                x, global_scale, codes, scales, x.stride(), m, k, rows, blocks, num_warps=warps, enable_fp_fusion=False
+            )
+    return codes.view(torch.uint8) if k else x.new_empty(m, 0, dtype=torch.uint8), scales

@@ -1,0 +1,80 @@
+"""The per-head RMS norm and rotation in Triton. A program takes several heads of one token, which share its angles."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from runner.kernels.common.checks import expect
+from runner.kernels.common.layouts import power_of_two
+from runner.kernels.common.triton_tools import on_device_of
+
+
+@triton.jit
+def _norm_and_rotate(
+    X: tl.tensor,
+    Weight: tl.tensor,
+    Cos: tl.tensor,
+    Sin: tl.tensor,
+    Out: tl.tensor,
+    x_strides: tl.tensor,
+    weight_stride: tl.tensor,
+    cos_strides: tl.tensor,
+    sin_strides: tl.tensor,
+    tokens: tl.tensor,
+    eps: tl.tensor,
+    H: tl.constexpr,
+    D: tl.constexpr,
+    HALF: tl.constexpr,
+    RUN: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    GROUPS: tl.constexpr = (H + BLOCK_H - 1) // BLOCK_H
+    row = tl.program_id(0) // GROUPS
+    batch, token = (row // tokens).to(tl.int64), (row % tokens).to(tl.int64)
+    heads = (tl.program_id(0) % GROUPS * BLOCK_H + tl.arange(0, BLOCK_H)).to(tl.int64)[:, None]
+    channels = tl.arange(0, BLOCK_D).to(tl.int64)
+    # A channel's partner belongs to another thread. Reading it again, from L1, is cheaper than exchanging it.
+    partners = tl.max_contiguous(tl.multiple_of(tl.where(channels < HALF, channels + HALF, channels - HALF), RUN), RUN)
+    channels, partners = channels[None, :], partners[None, :]
+    exists, rotates = channels < D, channels < 2 * HALF
+
+    start = X + batch * x_strides[0] + token * x_strides[1] + heads * x_strides[2]
+    x = tl.load(start + channels * x_strides[3], (heads < H) & exists, other=0.0).to(tl.float32)
+    partner = tl.load(start + partners * x_strides[3], (heads < H) & rotates, other=0.0).to(tl.float32)
+    cos = tl.load(Cos + token * cos_strides[0] + channels * cos_strides[1], rotates, other=1.0).to(tl.float32)
+    sin = tl.load(Sin + token * sin_strides[0] + channels * sin_strides[1], rotates, other=0.0).to(tl.float32)
+    own_factor = cos * tl.load(Weight + channels * weight_stride, exists, other=0.0)
+    partner_factor = tl.where(channels < HALF, -sin, sin) * tl.load(
+        Weight + partners * weight_stride, rotates, other=0.0
+    )
+
+    out = (x * own_factor + partner * partner_factor) * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + eps)
+    tl.store(Out + (row.to(tl.int64) * H + heads) * D + channels, out, (heads < H) & exists)
+
+
+def qknorm_rope(
+    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float = 1e-6, *, block_h: int = 8, warps: int = 1
+) -> Tensor:
+    """n = rms(x) · weight for each head of x [B,L,H,D]; channels c and c + R/2 then rotate by cos and sin [L,R]."""
+    if x.ndim != 4 or cos.ndim != 2 or cos.shape[1] % 2 or cos.shape[1] > x.shape[3]:
+        raise ValueError(
+            f"expected x [B,L,H,D] and cos [L,R] with an even R ≤ D; got {list(x.shape)}, {list(cos.shape)}"
+        )
+    (batch, tokens, heads, head_dim), half = x.shape, cos.shape[1] // 2
+    expect(x, weight=(weight, (head_dim,)), cos=(cos, (tokens, 2 * half)), sin=(sin, (tokens, 2 * half)))
+    programs = batch * tokens * triton.cdiv(heads, block_h)
+    if head_dim > 1024 or programs >= 2**31:
+        raise NotImplementedError("takes head dims up to 1024, and fewer than 2^31 groups of heads")
+    out = x.new_empty(x.shape)
+    if out.numel():
+        with on_device_of(x):
+            _norm_and_rotate[(programs,)](
+                *(x, weight, cos, sin, out, x.stride(), weight.stride(0), cos.stride(), sin.stride(), tokens, eps),
+                *(heads, head_dim, half, math.gcd(half, 8, power_of_two(head_dim)), block_h, power_of_two(head_dim)),
+                num_warps=warps,
+                enable_fp_fusion=True,
+            )
+    return out
