@@ -16,17 +16,34 @@ from pathlib import Path
 from runner.records.folder import read_records
 from runner.records.schema import Record
 
-KERNEL = ["kernel=fmha", "impl=runner.kernels.fmha.sdpa:flash", "baseline=flash", "wandb.mode=disabled"]
+EXAMPLE = Path(__file__).parents[1] / "examples" / "softmax"
+SOFTMAX = f"--config-dir={EXAMPLE} kernel=softmax impl=my_softmax:fused baseline=fused"
+FLASH = "kernel=fmha impl=runner.kernels.fmha.sdpa:flash baseline=flash"
 SIZES = {
-    "5us": ["shape=tiny", "shape.kv_len=64"],
-    "100us": ["shape=hd128", "shape.q_len=2048", "shape.kv_len=2048"],
-    "5ms": ["shape=hd128_4k", "shape.q_len=10240", "shape.kv_len=10240"],
+    "5us": f"{SOFTMAX} shape.rows=2048 shape.columns=512",
+    "100us": f"{FLASH} shape=hd128 shape.q_len=2048 shape.kv_len=2048",
+    "5ms": f"{FLASH} shape=hd128_4k shape.q_len=10240 shape.kv_len=10240",
 }
+BRIEF = ("sampling.budget_s=0.5", "wandb.mode=disabled")  # a third of the usual budget
+# ncu's Duration, and what gives the time for which the busiest SM was active.
+DURATION, CYCLES, CLOCK = METRICS = (
+    "gpu__time_duration.sum",
+    "sm__cycles_active.max",
+    "sm__cycles_elapsed.avg.per_second",
+)
 
 
 def measured(out: Path, size: str, repeats: int) -> list[Record]:
     if not (out / size).exists():
-        command = [sys.executable, "-m", "runner", *KERNEL, *SIZES[size], f"seed=range({repeats})", "-m"]
+        command = [
+            sys.executable,
+            "-m",
+            "runner",
+            *SIZES[size].split(),
+            *BRIEF,
+            f"seed=range({repeats})",
+            "-m",
+        ]
         subprocess.run([*command, f"out={out / size}"], check=True, capture_output=True)
     return list(read_records(out / size))
 
@@ -49,17 +66,24 @@ def against_itself(out: Path) -> None:
 
 
 def against_ncu(out: Path) -> None:
-    print("| runner, µs | ncu, µs | difference |")
+    print("| runner, µs | ncu's Duration, µs | difference | ncu's busiest SM, µs |")
+    ncu = ["ncu", "--csv", "--print-units=base", "--clock-control=none", "--cache-control=all"]
+    ncu += ["--kernel-name=regex:flash_fwd|softmax_warp", f"--metrics={','.join(METRICS)}"]
     for size in SIZES:
         records = measured(out, size, 1)
-        ncu = "ncu --csv --clock-control none --cache-control all --metrics gpu__time_duration.sum -k regex:flash_fwd"
         rerun = [sys.executable, *shlex.split(records[0]["command"])[1:], "in_process=true", "timer=none"]
-        command = [*ncu.split(), "--print-units", "base", *rerun, "wandb.mode=disabled", f"out={out / f'ncu-{size}'}"]
+        command = [*ncu, *rerun, "wandb.mode=disabled", f"out={out / f'ncu-{size}'}"]
         lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
-        rows = csv.DictReader(line for line in lines if line.startswith('"'))
-        theirs = statistics.median(float(row["Metric Value"].replace(",", "")) / 1e3 for row in rows)
-        ours = statistics.median(record["latency_us"] for record in records)
-        print(f"| {ours:.2f} | {theirs:.2f} | {ours - theirs:+.2f} µs, {ours / theirs - 1:+.1%} |")
+        rows = list(csv.DictReader(line for line in lines if line.startswith('"')))
+        seen = {
+            name: statistics.median(
+                float(row["Metric Value"].replace(",", "")) for row in rows if row["Metric Name"] == name
+            )
+            for name in METRICS
+        }
+        ours, theirs = statistics.median(record["latency_us"] for record in records), seen[DURATION] / 1e3
+        difference = f"{ours - theirs:+.2f} µs, {ours / theirs - 1:+.1%}"
+        print(f"| {ours:.2f} | {theirs:.2f} | {difference} | {1e6 * seen[CYCLES] / seen[CLOCK]:.2f} |")
 
 
 if __name__ == "__main__":

@@ -62,6 +62,8 @@ DEVICE u64 operand(u32 address) {
 DEVICE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
+DEVICE void mma_wait_for_all_but_one() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+
 // The empty statements keep the compiler from reading an accumulator before the wait.
 template <int N> DEVICE void mma_wait(float (&acc)[N]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");

@@ -11,6 +11,7 @@
 constexpr int KEYS = 64, QUERIES = 256 / HEADS;  // of one warpgroup's tile
 constexpr int CHUNKS = (STEPS + 3) / 4;          // 128 bytes of d each, the width of the swizzle
 constexpr int Q_CHUNK = 256 * 128, K_CHUNK = KEYS * 128;
+constexpr int TAIL = 3 < STEPS ? 3 : 0;          // steps still running when the turn is passed
 #define MINUS_INFINITY __int_as_float(0xff800000)
 
 struct Problem {
@@ -200,8 +201,10 @@ DEVICE void consume(const Problem& p, Shared shared, int group, i64 unit, i64 st
       for (int step = 0; step < STEPS; ++step) {  // an operand counts in 16 bytes
         const int chunk = step / 4, within = 2 * (step % 4);
         mma_64x256(acc, keys + chunk * K_CHUNK / 16 + within, queries + chunk * Q_CHUNK / 16 + within, step > 0);
+        if (step + 1 == STEPS - TAIL) mma_commit();
       }
       mma_commit();
+      if (TAIL) mma_wait_for_all_but_one();
       turn_pass(2 - group);
       mma_wait(acc);
       if (lane == 0) {

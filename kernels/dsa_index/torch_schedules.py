@@ -1,6 +1,5 @@
 """The plain formula in PyTorch without its large intermediate."""
 
-
 import torch
 from torch import Tensor
 

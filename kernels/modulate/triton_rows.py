@@ -15,11 +15,16 @@ WIDEST = 32768
 
 @triton.jit
 def _streamed(
-    X: tl.tensor, strides: tl.tensor, batch: tl.tensor, token: tl.tensor, columns: tl.tensor, C: tl.constexpr
+    X: tl.tensor,
+    strides: tl.tensor,
+    batch: tl.tensor,
+    token: tl.tensor,
+    columns: tl.tensor,
+    C: tl.constexpr,
+    POLICY: tl.constexpr,
 ) -> tl.tensor:
-    """Activations are read once, and should not push the tables out of the caches."""
     start = X + batch * strides[0] + token * strides[1]
-    return tl.load(start + columns * strides[2], columns < C, other=0.0, eviction_policy="evict_first").to(tl.float32)
+    return tl.load(start + columns * strides[2], columns < C, other=0.0, eviction_policy=POLICY).to(tl.float32)
 
 
 @triton.jit
@@ -52,10 +57,19 @@ def _rows(
     PIECE: tl.constexpr,
 ) -> None:
     # A row is several pieces, not one power of two: 5376 would be padded to 8192.
-    PIECES: tl.constexpr = (C + PIECE - 1) // PIECE
-    place = tl.program_id(0).to(tl.int64)
-    batch, token = tl.program_id(0) // tokens, tl.program_id(0) % tokens
-    batch, token, lanes = batch.to(tl.int64), token.to(tl.int64), tl.arange(0, PIECE).to(tl.int64)
+    # Without a norm the pieces are independent, and each is a program of its own.
+    ACROSS: tl.constexpr = (C + PIECE - 1) // PIECE if Weight is None else 1
+    PIECES: tl.constexpr = (C + PIECE - 1) // PIECE // ACROSS
+    POLICY: tl.constexpr = "" if Weight is None else "evict_first"  # a norm's three tables should stay cached
+    place = tl.program_id(0) // ACROSS
+    place, batch, token = place.to(tl.int64), (place // tokens).to(tl.int64), (place % tokens).to(tl.int64)
+    lanes = (tl.program_id(0) % ACROSS * PIECE + tl.arange(0, PIECE)).to(tl.int64)
+
+    loaded = ()
+    for i in tl.static_range(PIECES):  # first, so that they are in flight while the index is awaited
+        x = _streamed(X, x_strides, batch, token, i * PIECE + lanes, C, POLICY)
+        branch = x if Branch is None else _streamed(Branch, branch_strides, batch, token, i * PIECE + lanes, C, POLICY)
+        loaded = loaded + (x, branch)  # type: ignore[assignment]  # noqa: RUF005
     row = tl.load(Index + token * index_stride).to(tl.int64)
     known = (row >= 0) & (row < table_rows)
     row, spoiler = tl.where(known, row, 0), tl.where(known, 1.0, float("nan"))
@@ -63,11 +77,9 @@ def _rows(
     pieces = ()
     squares = tl.zeros([PIECE], tl.float32)
     for i in tl.static_range(PIECES):
-        columns = i * PIECE + lanes
-        x = _streamed(X, x_strides, batch, token, columns, C)
+        x = loaded[2 * i]
         if Branch is not None:
-            gate = _table(Gate, gate_strides, row, columns, C) * spoiler
-            x += gate * _streamed(Branch, branch_strides, batch, token, columns, C)
+            x += _table(Gate, gate_strides, row, i * PIECE + lanes, C) * spoiler * loaded[2 * i + 1]
         pieces = pieces + (x,)  # type: ignore[assignment]  # noqa: RUF005
         squares += x * x
     if Branch is not None:  # after every load, since no load can move ahead of a store
@@ -75,7 +87,7 @@ def _rows(
             columns = i * PIECE + lanes
             tl.store(Hidden + place * C + columns, pieces[i], columns < C)
     if Weight is not None:
-        factor = tl.rsqrt(tl.sum(squares) / C + eps) * spoiler
+        factor = tl.rsqrt(tl.sum(squares) * (1 / C) + eps) * spoiler
         for i in tl.static_range(PIECES):
             columns = i * PIECE + lanes
             gain = _table(Weight, weight_strides, 0, columns, C) * (1 + _table(Scale, scale_strides, row, columns, C))
@@ -108,19 +120,21 @@ def _launch(
     )
     if index.shape != (tokens,) or index.dtype not in (torch.int32, torch.int64) or index.device != x.device:
         raise ValueError(f"expected index [{tokens}], int32 or int64, on {x.device}")
-    if width > WIDEST or batch * tokens >= 2**31:
-        raise NotImplementedError(f"takes rows up to {WIDEST} wide, and fewer than 2^31 of them")
+    warps = warps or (4 if weight is None else min(power_of_two(width // 768), 32))
+    piece = warps * 32 * 8  # 16 bytes for each thread
+    programs = batch * tokens * (triton.cdiv(width, piece) if weight is None else 1)
+    if width > WIDEST or programs >= 2**31:
+        raise NotImplementedError(f"takes rows up to {WIDEST} wide, and fewer than 2^31 pieces of them")
     hidden, out = (None if wanted is None else x.new_empty(x.shape) for wanted in (branch, weight))
     tensors = (x, branch, gate, None if weight is None else weight[None], scale, shift)
-    warps = warps or min(power_of_two(width // 768), 32)
     if x.numel():
         with on_device_of(x):
-            _rows[(batch * tokens,)](
+            _rows[(programs,)](
                 *tensors,
                 *(None if tensor is None else tensor.stride() for tensor in tensors),
                 *(index, index.stride(0), hidden, out, tokens, table[0], eps),
                 C=width,
-                PIECE=warps * 32 * 8,  # 16 bytes for each thread
+                PIECE=piece,
                 num_warps=warps,
                 enable_fp_fusion=True,
             )

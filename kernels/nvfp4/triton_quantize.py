@@ -34,6 +34,18 @@ def _e2m1(size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _packed(x: tl.tensor, inverse: tl.tensor) -> tl.tensor:
+    """Eight values' codes in one word, the first in the lowest nibble."""
+    codes = _e2m1(tl.abs(x) * inverse[:, None]) | x.to(tl.uint32, bitcast=True) >> 28 & 8
+    return tl.sum(codes << 4 * tl.arange(0, 8).to(tl.uint32)[None, :], 1)
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def _quantize(
     X: tl.tensor,
     G: tl.tensor,
@@ -45,36 +57,32 @@ def _quantize(
     ROWS: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    ACROSS: tl.constexpr = ((K + 63) // 64 * 4 + BLOCKS - 1) // BLOCKS
-    rows = (tl.program_id(0) // ACROSS * ROWS + tl.arange(0, ROWS))[:, None]
-    first = tl.program_id(0) % ACROSS * BLOCKS
-    columns = (first * 16 + tl.arange(0, BLOCKS * 16))[None, :]
-    start = X + rows.to(tl.int64) * strides[0] + columns.to(tl.int64) * strides[1]
-    x = tl.load(start, (rows < m) & (columns < K), other=0.0).to(tl.float32).reshape(ROWS, BLOCKS, 16)
+    """A thread takes whole blocks, as two loads of 16 bytes, so nothing passes between threads."""
+    PADDED: tl.constexpr = (K + 63) // 64 * 4
+    ACROSS: tl.constexpr = (PADDED + BLOCKS - 1) // BLOCKS
+    items = tl.arange(0, ROWS * BLOCKS)
+    rows = tl.program_id(0) // ACROSS * ROWS + items // BLOCKS
+    blocks = tl.program_id(0) % ACROSS * BLOCKS + items % BLOCKS
+    inside = (rows < m) & (blocks < K // 16)
+    columns = blocks.to(tl.int64)[:, None] * 16 + tl.arange(0, 8)[None, :]
+    start = X + rows.to(tl.int64)[:, None] * strides[0]
+    low = tl.load(start + columns * strides[1], inside[:, None], other=0.0).to(tl.float32)
+    high = tl.load(start + (columns + 8) * strides[1], inside[:, None], other=0.0).to(tl.float32)
     g = tl.load(G)
 
-    amax = tl.reduce(tl.abs(x), 2, _larger)
+    amax = tl.reduce(_larger(tl.abs(low), tl.abs(high)), 1, _larger)
     scale, byte = _e4m3(tl.minimum(g * (amax * (1 / 6)), 448.0))
-    inverse = tl.where(scale == 0, 0.0, tl.div_rn(1.0, scale * tl.div_rn(1.0, g)))
-    codes = _e2m1(tl.abs(x) * inverse[:, :, None]) | x.to(tl.uint32, bitcast=True) >> 28 & 8
-    words = tl.sum(codes.reshape(ROWS, BLOCKS, 2, 8) << 4 * tl.arange(0, 8).to(tl.uint32), 3)
-    words = tl.where((amax == amax)[:, :, None], words, 0).reshape(ROWS, BLOCKS * 2)
+    inverse = tl.where(scale == 0, 0.0, tl.div_rn(1.0, tl.where(scale == 0, 1.0, scale) * tl.div_rn(1.0, g)))
+    codes = _packed(low, inverse).to(tl.int64) | _packed(high, inverse).to(tl.int64) << 32
 
-    places = (first * 2 + tl.arange(0, BLOCKS * 2))[None, :]
-    tl.store(
-        Codes + rows.to(tl.int64) * (K // 8) + places, words.to(tl.int32, bitcast=True), (rows < m) & (places < K // 8)
-    )
-    blocks = (first + tl.arange(0, BLOCKS))[None, :]
-    tl.store(Scales + scale_offsets(rows, blocks, K), tl.where(amax == amax, byte, 0x7F), blocks < (K + 63) // 64 * 4)
-
-
-@triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+    # Told that these are contiguous, Triton would regroup them through shared memory to widen the stores.
+    places = tl.max_contiguous(rows.to(tl.int64) * (K // 16) + blocks, 1)
+    tl.store(Codes + places, tl.where(amax == amax, codes, 0), inside)
+    tl.store(Scales + scale_offsets(rows, blocks, K), tl.where(amax == amax, byte, 0x7F), blocks < PADDED)
 
 
 def quantize(
-    x: Tensor, global_scale: Tensor, *, rows: int = 16, blocks: int = 16, warps: int = 4
+    x: Tensor, global_scale: Tensor, *, rows: int = 32, blocks: int = 8, warps: int = 4
 ) -> tuple[Tensor, Tensor]:
     """x [M,K] to uint8 codes [M,K/2] and block scales in the 128×4 layout, under a positive fp32 global scale.
 
@@ -88,7 +96,7 @@ def quantize(
     if max(x.shape) > 2**30 or 128 % rows:
         raise NotImplementedError("takes M and K up to 2^30, and `rows` that divide 128")
     (m, k), shape = x.shape, padded_shape(*x.shape)
-    codes, scales = x.new_empty(m, k // 8, dtype=torch.int32), x.new_empty(shape, dtype=torch.uint8)
+    codes, scales = x.new_empty(m, k // 16, dtype=torch.int64), x.new_empty(shape, dtype=torch.uint8)
     if x.numel():
         with on_device_of(x):
             grid = (shape[0] // rows * triton.cdiv(shape[1], blocks),)

@@ -30,20 +30,27 @@ def _norm_and_rotate(
     RUN: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    PASSES: tl.constexpr,
 ) -> None:
-    GROUPS: tl.constexpr = (H + BLOCK_H - 1) // BLOCK_H
+    GROUPS: tl.constexpr = (H + BLOCK_H * PASSES - 1) // (BLOCK_H * PASSES)
     row = tl.program_id(0) // GROUPS
     batch, token = (row // tokens).to(tl.int64), (row % tokens).to(tl.int64)
-    heads = (tl.program_id(0) % GROUPS * BLOCK_H + tl.arange(0, BLOCK_H)).to(tl.int64)[:, None]
+    heads = (tl.program_id(0) % GROUPS * BLOCK_H * PASSES + tl.arange(0, BLOCK_H)).to(tl.int64)[:, None]
     channels = tl.arange(0, BLOCK_D).to(tl.int64)
     # A channel's partner belongs to another thread. Reading it again, from L1, is cheaper than exchanging it.
     partners = tl.max_contiguous(tl.multiple_of(tl.where(channels < HALF, channels + HALF, channels - HALF), RUN), RUN)
-    channels, partners = channels[None, :], partners[None, :]
+    # Loaded at the full tile's shape, the tables arrive in the layout of x and need no shuffles.
+    channels = tl.broadcast_to(channels[None, :], BLOCK_H, BLOCK_D)
+    partners = tl.broadcast_to(partners[None, :], BLOCK_H, BLOCK_D)
     exists, rotates = channels < D, channels < 2 * HALF
 
-    start = X + batch * x_strides[0] + token * x_strides[1] + heads * x_strides[2]
-    x = tl.load(start + channels * x_strides[3], (heads < H) & exists, other=0.0).to(tl.float32)
-    partner = tl.load(start + partners * x_strides[3], (heads < H) & rotates, other=0.0).to(tl.float32)
+    loaded = ()
+    for i in tl.static_range(PASSES):  # all loads first, since none can move ahead of a store
+        head = heads + i * BLOCK_H
+        start = X + batch * x_strides[0] + token * x_strides[1] + head * x_strides[2]
+        own = tl.load(start + channels * x_strides[3], (head < H) & exists, other=0.0)
+        partner = tl.load(start + partners * x_strides[3], (head < H) & rotates, other=0.0)
+        loaded = loaded + (own, partner)  # type: ignore[assignment]  # noqa: RUF005
     cos = tl.load(Cos + token * cos_strides[0] + channels * cos_strides[1], rotates, other=1.0).to(tl.float32)
     sin = tl.load(Sin + token * sin_strides[0] + channels * sin_strides[1], rotates, other=0.0).to(tl.float32)
     own_factor = cos * tl.load(Weight + channels * weight_stride, exists, other=0.0)
@@ -51,12 +58,15 @@ def _norm_and_rotate(
         Weight + partners * weight_stride, rotates, other=0.0
     )
 
-    out = (x * own_factor + partner * partner_factor) * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + eps)
-    tl.store(Out + (row.to(tl.int64) * H + heads) * D + channels, out, (heads < H) & exists)
+    for i in tl.static_range(PASSES):
+        head, x = heads + i * BLOCK_H, loaded[2 * i].to(tl.float32)
+        out = x * own_factor + loaded[2 * i + 1].to(tl.float32) * partner_factor
+        out *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) * (1 / D) + eps)
+        tl.store(Out + (row.to(tl.int64) * H + head) * D + channels, out, (head < H) & exists)
 
 
 def qknorm_rope(
-    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float = 1e-6, *, block_h: int = 8, warps: int = 1
+    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float = 1e-6, *, passes: int = 2, warps: int = 2
 ) -> Tensor:
     """n = rms(x) · weight for each head of x [B,L,H,D]; channels c and c + R/2 then rotate by cos and sin [L,R]."""
     if x.ndim != 4 or cos.ndim != 2 or cos.shape[1] % 2 or cos.shape[1] > x.shape[3]:
@@ -65,7 +75,10 @@ def qknorm_rope(
         )
     (batch, tokens, heads, head_dim), half = x.shape, cos.shape[1] // 2
     expect(x, weight=(weight, (head_dim,)), cos=(cos, (tokens, 2 * half)), sin=(sin, (tokens, 2 * half)))
-    programs = batch * tokens * triton.cdiv(heads, block_h)
+    block_d = power_of_two(head_dim)
+    block_h = max(warps * 32 * 8 // block_d, 1)  # a pass gives each thread 8 channels
+    passes = max(min(passes, triton.cdiv(heads, block_h)), 1)
+    programs = batch * tokens * triton.cdiv(heads, block_h * passes)
     if head_dim > 1024 or programs >= 2**31:
         raise NotImplementedError("takes head dims up to 1024, and fewer than 2^31 groups of heads")
     out = x.new_empty(x.shape)
@@ -73,7 +86,7 @@ def qknorm_rope(
         with on_device_of(x):
             _norm_and_rotate[(programs,)](
                 *(x, weight, cos, sin, out, x.stride(), weight.stride(0), cos.stride(), sin.stride(), tokens, eps),
-                *(heads, head_dim, half, math.gcd(half, 8, power_of_two(head_dim)), block_h, power_of_two(head_dim)),
+                *(heads, head_dim, half, math.gcd(half, 8, block_d), block_h, block_d, passes),
                 num_warps=warps,
                 enable_fp_fusion=True,
             )

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
+import importlib
 import os
 import signal
 import sys
@@ -113,12 +114,13 @@ def serve(parent: Connection) -> None:
     _prctl(PR_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # SLURM's warning is meant for the parent
-    import runner.measure.job
-    import runner.measure.preflight  # noqa: F401
-
+    for name in ("job", "preflight"):
+        importlib.import_module(f"runner.measure.{name}")
     gc.freeze()  # a collection in a child would otherwise copy every page that holds an object
     while True:
         request = parent.recv()
+        if request["task"] == "case" and request["arguments"]["config"]["mode"] == "bwd":
+            importlib.import_module("torch.fx.experimental.symbolic_shapes")  # autograd's first use: seconds
         ours, theirs = Pipe(duplex=False)
         child = os.fork()
         if child == 0:

@@ -9,6 +9,7 @@ import torch
 from torch.autograd import DeviceType, profiler
 
 from runner.measure.spec import MeasurementError, Wrong, synchronize
+from runner.measure.statistics import median
 from runner.measure.subject import Call, Subject
 
 Turn = tuple[Subject, int]
@@ -127,7 +128,10 @@ class Events(Wall):
 
     def __call__(self, turns: Sequence[Turn]) -> list[float]:
         for subject in {subject for subject, _ in turns} - self.vetted:
-            if min(self._overhang(subject.stage(index % 2)) for index in range(5)) > self.STRAY_US:
+            blameless = Call(partial(torch.cuda._sleep, self.LEAD_CYCLES), lambda _: None)
+            pairs = [(self._overhang(subject.stage(turn % 2)), self._overhang(blameless)) for turn in range(7)]
+            own, usual = zip(*pairs, strict=True)
+            if min(own) > 1.5 * median(usual) + self.STRAY_US:
                 raise MeasurementError(
                     f"{subject.backend.name} leaves work running on another stream, which events miss; "
                     "ask for timer=cupti"
@@ -136,16 +140,15 @@ class Events(Wall):
         return [self.take(subject, index) for subject, index in turns]
 
     def _overhang(self, call: Call) -> float:
-        """Microseconds that the device stays busy after the current stream is done."""
+        """Microseconds spent waiting for the device after the current stream is done. Even an idle one takes some."""
         synchronize(self.device)
         result = call.run()
         torch.cuda.current_stream().synchronize()
-        marks = [time.perf_counter_ns()]
-        for _ in range(2):  # the second wait, on an idle device, shows what waiting itself costs
-            torch._C._cuda_synchronize()
-            marks.append(time.perf_counter_ns())
+        ended = time.perf_counter_ns()
+        torch._C._cuda_synchronize()
+        overhang = (time.perf_counter_ns() - ended) / 1e3
         call.check(result)
-        return (marks[1] - marks[0] - 2 * (marks[2] - marks[1])) / 1e3
+        return overhang
 
     def take(self, subject: Subject, index: int) -> float:
         return self.time(subject.stage(index))

@@ -128,7 +128,9 @@ class Trial:
                     shares = backend.cast == self.backend.cast and not (
                         backend.adapt_inputs or self.backend.adapt_inputs
                     )
-                    peer = Subject(backend, workload if shares else Workload(self.operator, self.conditions, backend))
+                    peer = Subject(
+                        backend, workload if shares else Workload(self.operator, self.conditions, backend, workload)
+                    )
                     peer.set_up()
                     self.fields["baseline_setup_s"] = peer.setup_s
                     peer.check_thoroughly()

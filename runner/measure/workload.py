@@ -29,7 +29,10 @@ def name_outputs(result: Any) -> Outputs:
 class Workload:
     """What a backend is called with and judged by. Backends with one dtype contract and layout share it."""
 
-    def __init__(self, operator: Operator, conditions: Conditions, backend: Backend) -> None:
+    def __init__(
+        self, operator: Operator, conditions: Conditions, backend: Backend, like: "Workload | None" = None
+    ) -> None:
+        """`like` lends its oracle's answers, if it has the same dtype contract."""
         self.operator, self.conditions = operator, conditions
         self.cast = {**operator.cast, **backend.cast}
         self.truths: list[dict[str, Truth]] = []
@@ -41,7 +44,11 @@ class Workload:
         others: list[Values] = []
         for index in range(DRAWS):
             values = self._draw(index)
-            truths, upstream = self._solve(values)
+            upstream: Values = {}
+            if like and like.cast == self.cast and not conditions.backward:
+                truths, self.returned = like.truths[index], like.returned
+            else:
+                truths, upstream = self._solve(values)
             self.truths.append(truths)
             if operator.metrics and index == 0:
                 self.first_values = values
