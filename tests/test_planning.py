@@ -171,6 +171,7 @@ SHAPE = "# Größe\n# @package shape\nrows: 5\ncolumns: ${shape.rows}\n"
     ("name", "data"),
     [
         ("mine.yml", SHAPE.encode()),
+        ("mine.YAML", SHAPE.encode()),
         ("mine.yaml", codecs.BOM_UTF8 + SHAPE.encode()),
         ("mine.yaml", SHAPE.replace("\n", "\r\n").encode()),
         ("mine.yaml", SHAPE.encode("utf-16")),
@@ -196,6 +197,8 @@ def test_yaml_as_people_save_it(tmp_path, name, data):
         (b"rows: 5\ncolumns: 2:4\n", "mine.yaml:2: YAML reads 2:4 as a base-60"),
         (b"rows: 5\ncolumns: 064\n", "mine.yaml:2: YAML reads 064 as octal"),
         (b"rows: [5\ncolumns: 6\n", "mine.yaml:2: "),
+        ("rows:\u00a05\ncolumns: 6\n".encode(), "mine.yaml:1: a non-breaking space"),
+        (b"", "mine.yaml sets no dimension"),
         (b"- 5\n", "mine.yaml:1: expected 'key: value'"),
         (b"rows: 4k\ncolumns: 6\n", "mine.yaml: rows must be a whole number"),
         (b"rows: 4\ncolums: 6\n", "did you mean columns?"),

@@ -44,13 +44,13 @@ def _norm_and_rotate(
     partners = tl.broadcast_to(partners[None, :], BLOCK_H, BLOCK_D)
     exists, rotates = channels < D, channels < 2 * HALF
 
-    loaded = ()
+    loaded = ()  # type: tuple[tl.tensor, ...]
     for i in tl.static_range(PASSES):  # all loads first, since none can move ahead of a store
         head = heads + i * BLOCK_H
         start = X + batch * x_strides[0] + token * x_strides[1] + head * x_strides[2]
         own = tl.load(start + channels * x_strides[3], (head < H) & exists, other=0.0)
         partner = tl.load(start + partners * x_strides[3], (head < H) & rotates, other=0.0)
-        loaded = loaded + (own, partner)  # type: ignore[assignment]  # noqa: RUF005
+        loaded = loaded + (own, partner)  # noqa: RUF005
     cos = tl.load(Cos + token * cos_strides[0] + channels * cos_strides[1], rotates, other=1.0).to(tl.float32)
     sin = tl.load(Sin + token * sin_strides[0] + channels * sin_strides[1], rotates, other=0.0).to(tl.float32)
     own_factor = cos * tl.load(Weight + channels * weight_stride, exists, other=0.0)

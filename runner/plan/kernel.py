@@ -64,6 +64,8 @@ class Kernel:
         missing = [name for name in self.example_dims if name not in sizes]
         extra = [name for name in sizes if name not in self.example_dims]
         where = self.catalog.where("shape", shape)
+        if not sizes and shape != "tiny" and shape in self.catalog.names("shape"):
+            return f"{where} sets no dimension; {self.name} needs {', '.join(missing)}"
         if len(missing) == len(self.example_dims):
             return f"{self.name} has no shape '{shape}'; {suggestion(shape, self.names('shape'))}"
         if extra:

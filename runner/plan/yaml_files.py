@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.errors import UsageError
 
-SUFFIXES = (".yaml", ".yml")
+SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
 PACKAGE = re.compile(r"^\s*#\s*@package\s+(\S+)", re.MULTILINE)
 ODD_SPACE = re.compile("[\u00a0\u2007\u202f]")
 
@@ -72,6 +72,9 @@ def _parse(path: Path, text: str) -> DictConfig:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = "a tab; indent and separate with spaces" if "'\\t'" in str(error.problem) else error.problem
+        for number in (line, line - 1):  # the parser often notices a line late
+            if ODD_SPACE.search("".join(text.split("\n")[number - 1 : number]).partition("#")[0]):
+                raise UsageError(f"{path}:{number}: a non-breaking space; use an ordinary one") from None
         if error.context_mark and error.context_mark.line + 1 != line and "duplicate" not in str(cause):
             cause = f"{cause} ({error.context} from line {error.context_mark.line + 1})"
         raise UsageError(f"{path}:{line}: {cause}") from None
@@ -90,8 +93,8 @@ class SavedYaml(ConfigSource):
     def file(self, config_path: str) -> Path | None:
         stem = re.sub(r"\.ya?ml$", "", config_path)
         found = [path for suffix in SUFFIXES if (path := Path(self.path, stem + suffix)).is_file()]
-        if len(found) > 1:
-            raise UsageError(f"{found[0]} and {found[1].name} have one name; remove one of them")
+        if others := [path for path in found if not path.samefile(found[0])]:
+            raise UsageError(f"{found[0]} and {others[0].name} have one name; remove one of them")
         return found[0] if found else None
 
     def load_config(self, config_path: str) -> ConfigResult:

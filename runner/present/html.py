@@ -50,14 +50,16 @@ def _error_map(folder: Path, record: Record) -> str | None:
 
 def _cases(sweeps: Sequence[tuple[Path, list[Record]]], machines: dict[str, int]) -> Iterator[dict[str, Any]]:
     maps = 0
-    for folder, records in sweeps:
+    names = [folder.resolve().name for folder, _ in sweeps]
+    for name, (folder, records) in zip(names, sweeps, strict=True):
+        source = "" if len(sweeps) == 1 else name if names.count(name) == 1 else str(folder)
         for record in records:
             env = record["env"]
             machine = json.dumps({key: value for key, value in env.items() if key not in READINGS})
             picture = _error_map(folder, record) if record["error_map"] and maps < MOST_MAPS else None
             maps += bool(picture)
             yield {key: record[key] for key in KEPT} | {
-                "source": str(folder) if len(sweeps) > 1 else "",
+                "source": source,
                 "words": " ".join(variant_words(record)),
                 "machine": machines.setdefault(machine, len(machines)),
                 "readings": {key: env[key] for key in READINGS if env.get(key) is not None},

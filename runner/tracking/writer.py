@@ -82,6 +82,7 @@ def main() -> None:
         parent.send("ready")
         while True:
             item, settings = parent.recv()
+            reply: tuple[bool, Receipt | str]
             try:
                 reply = True, _deliver(item, settings)
             except Exception as error:

@@ -3,6 +3,7 @@
 
 const { cases: CASES, machines: MACHINES } = JSON.parse(document.getElementById("data").textContent);
 const PALETTE = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a5cc0", "#7f7f7f", "#a6a000", "#222222"];
+const DASHES = ["solid", "dash", "dot", "dashdot", "longdash"];
 const MOST_ROWS = 30;
 const MOST_LINES = 24;
 const TORCH_DTYPES = { bf16: "bfloat16", fp16: "float16", fp32: "float32", fp8: "float8_e4m3fn" };
@@ -43,13 +44,18 @@ function draw(id, traces, layout, note) {
 
 function logAxis(title, values) {
   const decades = Math.log10(Math.max(...values) / Math.min(...values));
-  const ticks = decades < 0.5 ? {} : { dtick: decades > 4 ? 1 : "D2", minorloglabels: "complete" };
-  return { type: "log", title: { text: title }, tickformat: ",~g", automargin: true, ...ticks };
+  const middle = Math.log10(Math.max(...values)) - decades / 2;
+  // An axis spans a factor of 3 at least, or a difference of 1% would fill it.
+  const range = decades < 0.45 && { range: [middle - 0.25, middle + 0.25] };
+  const ticks = decades > 1 && { dtick: decades > 2.2 ? 1 : "D2" };
+  return { type: "log", title: { text: title }, tickformat: ",~g", minorloglabels: "complete", automargin: true, ...range, ...ticks };
 }
 
 // A row for each shape, and on it a point for each backend.
 function dotChart(id, cases, field, title, extra, shapes) {
-  const rowOf = (c) => joined(c.source, c.kernel, c.shape, c.dtype, c.words);
+  const caseOf = (c) => joined(c.kernel, c.shape, c.dtype, c.words);
+  const sweeps = new Map(groupBy(cases, caseOf).map(([name, members]) => [name, distinct(members.map((c) => c.source)).length]));
+  const rowOf = (c) => joined(caseOf(c), sweeps.get(caseOf(c)) > 1 && `(${c.source})`);
   const all = distinct(cases.map(rowOf));
   const rows = all.slice(0, MOST_ROWS);
   const shown = cases.filter((c) => rows.includes(rowOf(c)));
@@ -58,7 +64,7 @@ function dotChart(id, cases, field, title, extra, shapes) {
     mode: "markers",
     x: members.map((c) => c[field]),
     y: members.map((c) => rows.indexOf(rowOf(c)) + (0.5 * (place + 0.5)) / groups.length - 0.25),
-    hovertext: members.map((c) => literal(`${nameOf(c)}: ${c.text[field]}`)),
+    hovertext: members.map((c) => literal(joined(`${nameOf(c)}: ${c.text[field]}`, field === "speedup" && `(${c.baseline})`))),
     hoverinfo: "text",
     marker: { color: colourOf(backend), size: 9 },
     ...extra(members),
@@ -70,12 +76,12 @@ function dotChart(id, cases, field, title, extra, shapes) {
 
 function drawSpeedups(cases) {
   const intervals = (members) => ({
-    error_x: { array: members.map((c) => c.speedup_high - c.speedup), arrayminus: members.map((c) => c.speedup - c.speedup_low), thickness: 1.5 },
+    error_x: { array: members.map((c) => c.speedup_high - c.speedup), arrayminus: members.map((c) => c.speedup - c.speedup_low), thickness: 1.5, width: 7 },
   });
   const parity = { type: "line", x0: 1, x1: 1, yref: "paper", y0: 0, y1: 1, line: { color: "#5a6675", width: 1, dash: "dot" } };
   const timed = cases.filter((c) => c.speedup);
-  const baselines = distinct(timed.map((c) => c.baseline)).slice(0, 4).join(" or ");
-  dotChart("speedups", timed, "speedup", literal(`times as fast as ${baselines}`), intervals, [parity]);
+  const baselines = distinct(timed.map((c) => c.baseline));
+  dotChart("speedups", timed, "speedup", literal(`times as fast as ${baselines.length === 1 ? baselines[0] : "its baseline"}`), intervals, [parity]);
 }
 
 function drawMemory(cases) {
@@ -111,18 +117,20 @@ function drawScaling(cases) {
   const all = choices.get(key) ?? [];
   const lines = all.slice(0, MOST_LINES);
   const named = new Set();
+  const kernels = distinct(lines.map(([c]) => c.kernel));
   const traces = lines.map((members) => {
-    const { backend } = members[0];
+    const { backend, kernel } = members[0];
+    const name = joined(kernels.length > 1 && kernel, backend);
     return {
-      name: literal(backend),
-      legendgroup: backend,
-      showlegend: !named.has(backend) && Boolean(named.add(backend)),
+      name: literal(name),
+      legendgroup: name,
+      showlegend: !named.has(name) && Boolean(named.add(name)),
       mode: "lines+markers",
       x: members.map((c) => c.numbers[key]),
       y: members.map((c) => c.latency_us),
       hovertext: members.map((c) => literal(`${nameOf(c)}: ${c.text.latency_us}`)),
       hoverinfo: "text",
-      line: { color: colourOf(backend) },
+      line: { color: colourOf(backend), dash: DASHES[kernels.indexOf(kernel) % DASHES.length] },
     };
   });
   const xs = distinct(traces.flatMap((trace) => trace.x));
@@ -144,7 +152,7 @@ function drawRoofline(cases) {
     hoverinfo: "text",
     marker: { color: colourOf(backend), size: 8, opacity: 0.85 },
   }));
-  for (const [label, [c]] of groupBy(rated, (c) => joined(MACHINES[c.machine].gpu ?? "CPU", c.dtype))) {
+  for (const [label, [c]] of groupBy(rated, (c) => joined(MACHINES[c.machine].gpu?.replace("NVIDIA ", "") ?? "CPU", c.dtype))) {
     const { copy_gbps: copy, matmul_tflops: rates = {} } = MACHINES[c.machine];
     const top = rates[TORCH_DTYPES[c.dtype] ?? c.dtype];
     if (!copy || !top) continue;
