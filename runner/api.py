@@ -39,7 +39,7 @@ def benchmark(
     dtype = next((x.dtype for x in tensors if is_float(x)), tensors[0].dtype)
     timer = choose_timer(timer, device.type, mode)
     # Scaling gives other values, yet keeps signs, order and zeros, and so keeps most inputs valid.
-    factors = itertools.cycle((1.0, 0.75))
+    factors = itertools.chain([1.0], itertools.cycle(0.75 - step / 128 for step in range(32)))
 
     def make_inputs() -> list[Any]:
         factor = next(factors)

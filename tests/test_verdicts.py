@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 
 import pytest
 import torch
@@ -202,7 +203,7 @@ def test_declared_in_place_inputs_are_restored(device, declared_by):
     reference = (lambda x: x.mul_(2)) if declared_by == "operator" else (lambda x: x * 2)
     record = trial(doubles, normal(device, FP32, (64, 64)), reference, device, **{declared_by: {"inplace": ["x"]}})
     assert record["status"] == "pass", record["reason"]
-    assert len(seen) > 8 and len(set(seen)) == 2
+    assert len(seen) > 8 and max(seen) < 6  # a doubled draw would exceed this
 
 
 def test_an_in_place_operator_must_write_in_place(device):
@@ -223,6 +224,19 @@ def test_a_cached_answer(device, key, copies):
         return cache[key(x)].clone() if copies else cache[key(x)]
 
     assert_wrong(gated(memoised, device), "stale")
+
+
+def test_an_answer_cached_by_the_inputs_contents(device):
+    cache = {}
+
+    def memoised(x, y):
+        key = float(x.float().sum())
+        if key not in cache:
+            time.sleep(0.2)
+            cache[key] = gate(x, y)
+        return cache[key].clone()
+
+    assert_wrong(gated(memoised, device), "has not seen before")
 
 
 def test_a_function_that_ignores_its_arguments(device):

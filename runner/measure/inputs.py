@@ -55,6 +55,12 @@ def _strides(x: Tensor, layout: str | None) -> tuple[int, ...]:
     return (*outer, inner)
 
 
+def write(target: Tensor, value: Tensor) -> None:
+    """copy_, but also into an expanded tensor."""
+    distinct = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
+    target[distinct].copy_(value[distinct])
+
+
 class Slot:
     """One input's memory layout, with an image of those bytes, guards included, for each draw."""
 
@@ -68,8 +74,7 @@ class Slot:
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             raise ValueError("the input maker must give the same shapes and dtypes at every call")
         image = torch.full((self.size,), POISON, dtype=torch.uint8, device=value.device).view(torch.int64)
-        distinct = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in self.strides)
-        self.view(image)[distinct].copy_(value[distinct])
+        write(self.view(image), value)
         self.images.append(image)
 
     def view(self, memory: Tensor) -> Tensor:
@@ -106,8 +111,7 @@ class Buffers:
             if torch.equal(self.memory[name], slot.images[index]):
                 continue
             rest = self.memory[name].clone()
-            distinct = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in slot.strides)
-            slot.view(rest)[distinct].copy_(slot.view(slot.images[index])[distinct])
+            write(slot.view(rest), slot.view(slot.images[index]))
             if not torch.equal(rest, slot.images[index]):
                 return f"wrote outside the elements of its input {name}"
             if name not in inplace:

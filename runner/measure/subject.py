@@ -121,6 +121,11 @@ class Subject:
 
         return Call(run, check)
 
+    def stage_unseen(self, number: int) -> Call:
+        """A forward call that can be timed but not checked."""
+        args, keywords = self.operator.arguments(self.workload.load_unseen(number))
+        return Call(partial(self._function, *args, **keywords), lambda result: None)
+
     def _inputs(self, values: Values) -> Values:
         inputs = {name: value for name, value in values.items() if not name.startswith(UPSTREAM)}
         return inputs | {name: inputs[name].detach().requires_grad_() for name in self.workload.leaves}

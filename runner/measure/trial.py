@@ -150,6 +150,8 @@ class Trial:
             wall, timer = Wall(device, chill), TIMERS[name](device, chill)
         with self._phase("timing"), _no_collections():
             Sampler(self.conditions.sampling, self.conditions.seed).warm_up(wall, subjects)
+            if not self.conditions.backward:
+                _refuse_memory_of_values(self.subject, wall)
             sampler = Sampler(self.conditions.sampling, self.conditions.seed, monitor.read)
             # Wall time comes first, because CUPTI slows every launch once it is attached.
             waits = sampler.sample(wall, subjects[:1], WALL_SHARE) if name != "wall" else None
@@ -200,6 +202,15 @@ TIMED = (
     *("latency_us", "latency_low", "latency_high", "wall_us", "samples", "peak_mib", "saved_mib"),
     *("baseline", "baseline_latency_us", "speedup", "speedup_low", "speedup_high"),
 )
+
+
+def _refuse_memory_of_values(subject: Subject, wall: Wall) -> None:
+    """A cache keyed on the inputs' contents gives right answers, so only the clock can find it out."""
+    for number in range(8):  # an honest function leaves at the first pair, unless the machine stalls it
+        seen, unseen = wall.time(subject.stage(number % 2)), wall.time(subject.stage_unseen(number))
+        if unseen < 2 * seen + 200:
+            return
+    raise Wrong(f"takes {unseen / seen:.0f} times as long on values that it has not seen before (is it cached?)")
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runner.measure.accuracy import Truth
-from runner.measure.inputs import Buffers, Slot, draw, is_float
+from runner.measure.inputs import Buffers, Slot, draw, is_float, write
 from runner.measure.precision import full_precision
 from runner.measure.spec import Backend, Conditions, MeasurementError, Operator, Outputs, Values, is_private
 
@@ -34,6 +34,7 @@ class Workload:
     ) -> None:
         """`like` lends its oracle's answers, if it has the same dtype contract."""
         self.operator, self.conditions = operator, conditions
+        self._adapt = backend.adapt_inputs
         self.cast = {**operator.cast, **backend.cast}
         self.truths: list[dict[str, Truth]] = []
         self.returned: list[str] = []  # the reference's outputs, in order
@@ -52,8 +53,7 @@ class Workload:
             self.truths.append(truths)
             if operator.metrics and index == 0:
                 self.first_values = values
-            values = {name: value for name, value in values.items() if not is_private(name)}
-            values = (backend.adapt_inputs(values) if backend.adapt_inputs else values) | upstream
+            values = self._adapted(values) | upstream
             for name, value in values.items():
                 if isinstance(value, Tensor):
                     slots.setdefault(name, Slot(value, conditions.recipe.layout)).add(value)
@@ -62,6 +62,18 @@ class Workload:
 
     def other_buffers(self) -> Buffers:
         return Buffers(self.buffers.slots, self.buffers.others)
+
+    def load_unseen(self, number: int) -> Values:
+        """Put values that no call has had into the usual buffers. The oracle has no answer for them."""
+        values = self._adapted(self._draw(DRAWS + EXTRA_DRAWS + number))
+        for name, tensor in self.buffers.tensors.items():
+            if name in values:
+                write(tensor, values[name])
+        return {name: self.buffers.tensors.get(name, value) for name, value in values.items()}
+
+    def _adapted(self, values: Values) -> Values:
+        values = {name: value for name, value in values.items() if not is_private(name)}
+        return self._adapt(values) if self._adapt else values
 
     def _draw(self, index: int) -> Values:
         values = draw(self.operator, self.conditions, index, self.cast) | self._constants

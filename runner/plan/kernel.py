@@ -66,7 +66,7 @@ class Kernel:
         where = self.catalog.where("shape", shape)
         if not sizes and shape != "tiny" and shape in self.catalog.names("shape"):
             return f"{where} sets no dimension; {self.name} needs {', '.join(missing)}"
-        if len(missing) == len(self.example_dims):
+        if len(missing) > len(self.example_dims) / 2:  # another kernel's shape, not a mistyped one
             return f"{self.name} has no shape '{shape}'; {suggestion(shape, self.names('shape'))}"
         if extra:
             hint = suggestion(str(extra[0]), missing or self.example_dims)
