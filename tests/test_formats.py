@@ -2,7 +2,7 @@
 
 import shutil
 
-from harness import FIXTURES, read
+from harness import ROOT, read
 
 from runner.cli import main
 from runner.records.folder import read_records
@@ -10,7 +10,7 @@ from runner.tracking.runs import case_run
 
 
 def test_format_1(tmp_path):
-    folder = shutil.copytree(FIXTURES / "format_1", tmp_path / "old")
+    folder = shutil.copytree(ROOT / "tests/stored/format_1", tmp_path / "old")
     stored, opened = read(folder), list(read_records(folder))
     assert [record["status"] for record in opened] == ["pass", "wrong", "unsupported"]
     assert all(old.items() <= new.items() for old, new in zip(stored, opened, strict=True))
