@@ -42,7 +42,8 @@ def main(arguments: list[str]) -> int:
     # `python -m` puts the working directory first, where a user's files would hide installed packages.
     if sys.path and sys.path[0] == os.getcwd():
         sys.path.append(sys.path.pop(0))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
     try:
         return _dispatch(arguments)
     except (UsageError, RunError) as error:
