@@ -71,7 +71,7 @@ class Row:
             numbers.error(record["rel_l2"]),
         )
         block = " ".join([record["kernel"], record["shape"], record["dtype"], *variant_words(shared)])
-        env = record["env"]
+        env, flags = record["env"], () if record["status"] == "unsupported" else tuple(record["flags"])
         device = (
             f"{env.get('gpu') or env.get('cpu')}, torch {env['torch']}, timer {env['timer']}"
             if env.get("torch")
@@ -81,7 +81,7 @@ class Row:
             block,
             cells,
             record["baseline"],
-            tuple(record["flags"]),
+            flags,
             tuple(_remarks(record, folder)),
             device,
             numbers.extras(record, show),
@@ -121,7 +121,9 @@ def print_table(rows: Sequence[Row]) -> None:
                 out.print(f"      {line}", style="dim")
     out.print()
     for flag in dict.fromkeys(flag for row in rows for flag in row.flags):
-        flagged = list(dict.fromkeys(row.cells[0].split()[0] for row in rows if flag in row.flags))
+        flagged = list(
+            dict.fromkeys(f"{row.block.split()[0]} {row.cells[0].split()[0]}" for row in rows if flag in row.flags)
+        )
         out.print(
             f"* {flag} ({', '.join(flagged[:3])}{', …' * (len(flagged) > 3)}): {FLAGS.get(flag, '')}".rstrip(": ")
         )
