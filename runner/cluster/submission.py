@@ -29,6 +29,7 @@ class Submission:
         index = json.loads((path / INDEX).read_text())
         self.tasks: dict[str, list[str]] = index["tasks"]  # case ids by job id
         self.sweep_cases: list[str] = index["sweep_cases"]  # with those that a resumed sweep kept
+        self.size = sum(map(len, self.tasks.values()))
         self._collected: set[str] = set()
 
     @classmethod
@@ -83,15 +84,17 @@ class Submission:
     def collect(self, folder: Folder) -> Iterator[Record]:
         """Move new record files into results.jsonl, each once. They replace what `write_off` stored."""
         if fresh := self.finished() - self._collected:
-            stored = {r["id"]: r for r in map(_brief, read_records(folder.path)) if r["id"] in fresh}
-            names = [name for names in self.tasks.values() for name in names if name in fresh]
-            records = [json.loads((self.path / "records" / f"{name}.json").read_text()) for name in names]
-            records = [
-                r
-                for r in records
-                if r["id"] not in stored
-                or (stored[r["id"]]["written_off"] and stored[r["id"]]["finished"] != r["finished"])
-            ]
+            stored = {r["id"]: (r["phase"], r["finished"]) for r in read_records(folder.path) if r["id"] in fresh}
+
+            def is_due(record: Record) -> bool:
+                if record["id"] not in stored:
+                    return True
+                phase, finished = stored[record["id"]]
+                return phase == "slurm" and finished != record["finished"]
+
+            names = (name for names in self.tasks.values() for name in names if name in fresh)
+            files = (self.path / "records" / f"{name}.json" for name in names)
+            records = [record for file in files if is_due(record := json.loads(file.read_text()))]
             if replaced := {record["id"] for record in records} & stored.keys():
                 folder.supersede(replaced)
             for record in records:
@@ -122,10 +125,6 @@ def take_over(folder: Folder) -> None:
         if shutil.which("squeue") and not all(state.is_over for state in earlier.states().values()):
             raise UsageError(f"{folder.path} still has jobs on SLURM; collect or cancel them first")
         list(earlier.collect(folder))
-
-
-def _brief(record: Record) -> Tree:
-    return {"id": record["id"], "finished": record["finished"], "written_off": record["phase"] == "slurm"}
 
 
 def _sbatch(path: Path, count: int, request: Request) -> list[str]:

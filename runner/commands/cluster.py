@@ -61,8 +61,10 @@ def submit_plan(plan: Plan, request: Request) -> int:
 
 
 def _gather(folder: Folder, submission: Submission, wait: bool) -> int:
-    total = sum(map(len, submission.tasks.values()))
-    with Progress(total) as progress, Publisher(folder.path, read_manifest(folder.path)["wandb"]) as publisher:
+    with (
+        Progress(submission.size) as progress,
+        Publisher(folder.path, read_manifest(folder.path)["wandb"]) as publisher,
+    ):
 
         def announce(records: Iterable[Record]) -> None:
             for record in records:
@@ -73,7 +75,7 @@ def _gather(folder: Folder, submission: Submission, wait: bool) -> int:
         try:
             while True:
                 states = watch.poll()
-                if (watch.is_over or not wait) and len(submission.finished()) < total:
+                if (watch.is_over or not wait) and len(submission.finished()) < submission.size:
                     time.sleep(3)  # a shared file system may lag, and a preempted task may come back
                     states = watch.poll()
                 announce(submission.collect(folder))
@@ -92,34 +94,38 @@ def _gather(folder: Folder, submission: Submission, wait: bool) -> int:
     return code
 
 
-def _open(parser: Parser, arguments: list[str]) -> tuple[Path, Submission, bool]:
+def _parser(command: str, description: str) -> Parser:
+    parser = Parser(command, description)
     parser.add_argument("folder", metavar="DIR", type=Path)
-    options = parser.read(arguments)
-    if not (submission := Submission.latest(options.folder)):
-        raise UsageError(f"{options.folder} holds no sweep that was submitted to SLURM")
-    return options.folder, submission, getattr(options, "wait", False)
+    return parser
+
+
+def _submitted(folder: Path) -> Submission:
+    if not (submission := Submission.latest(folder)):
+        raise UsageError(f"{folder} holds no sweep that was submitted to SLURM")
+    return submission
 
 
 def status(arguments: list[str]) -> int:
-    _, submission, _ = _open(Parser("status", "How far a submitted sweep has come."), arguments)
-    print(f"cases: {len(submission.finished())} of {sum(map(len, submission.tasks.values()))} finished")
+    submission = _submitted(_parser("status", "How far a submitted sweep has come.").read(arguments).folder)
+    print(f"cases: {len(submission.finished())} of {submission.size} finished")
     print(f"tasks: {census(submission.states())}")
     return 0
 
 
 def collect(arguments: list[str]) -> int:
-    parser = Parser("collect", "Gather a submitted sweep's finished cases, log them, and show the table.")
+    parser = _parser("collect", "Gather a submitted sweep's finished cases, log them, and show the table.")
     parser.add_argument("--wait", action="store_true", help="until every task is over")
-    path, submission, wait = _open(parser, arguments)
-    with contextlib.closing(Folder(path)) as folder:
+    options = parser.read(arguments)
+    submission = _submitted(options.folder)
+    with contextlib.closing(Folder(options.folder)) as folder:
         folder.mend()
-        return _gather(folder, submission, wait)
+        return _gather(folder, submission, options.wait)
 
 
 def cancel(arguments: list[str]) -> int:
-    path, submission, _ = _open(
-        Parser("cancel", "Cancel a submitted sweep's jobs. Finished cases are kept."), arguments
-    )
+    path = _parser("cancel", "Cancel a submitted sweep's jobs. Finished cases are kept.").read(arguments).folder
+    submission = _submitted(path)
     scheduler.cancel(list(submission.tasks))
     print(f"Cancelled. `python -m runner collect {path}` gathers the {len(submission.finished())} finished cases.")
     return 0
