@@ -2,8 +2,11 @@
 
 import contextlib
 import importlib.util
+import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -54,3 +57,14 @@ def interpret(script):
 
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+
+
+def assemble(ptx):
+    """ptxas's report of registers, spills and multiplies that it could not overlap."""
+    import triton
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [shutil.which("ptxas") or triton.knobs.nvidia.ptxas.path, "-v", "-arch=sm_90a", "kernel.ptx"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr

@@ -1,0 +1,111 @@
+"""Sending each language's launches to the emulator. Inside these contexts, CPU tensors pass for a Hopper GPU's."""
+
+import contextlib
+import functools
+import struct
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from hopper import compiling_for_hopper
+
+from emulator import TensorMap, launch
+
+
+@contextlib.contextmanager
+def as_hopper(processors=4):
+    """Few processors make a persistent kernel go round its loop."""
+    properties = SimpleNamespace(multi_processor_count=processors, major=9, minor=0)
+    with (
+        mock.patch("torch.Tensor.is_cuda", True),
+        mock.patch("torch.cuda.device", contextlib.nullcontext),
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch("torch.cuda.get_device_properties", return_value=properties),
+    ):
+        yield
+
+
+def emulated(context, function, **knobs):
+    """`function`, with its launches emulated."""
+
+    @functools.wraps(function)
+    def call(*args, **keywords):
+        with context():
+            return function(*args, **keywords | knobs)
+
+    return call
+
+
+def _map(tensor, sizes, strides, box, swizzle):
+    strides = [stride * tensor.itemsize for stride in strides]
+    return TensorMap(tensor.data_ptr(), *(tuple(x)[::-1] for x in (sizes, strides, box)), swizzle)
+
+
+@contextlib.contextmanager
+def triton_launches():
+    import triton
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    def flatten(value, kind, layouts, tensors):
+        if isinstance(kind, tuple):
+            for member in zip(value, kind, strict=True):
+                yield from flatten(*member, layouts, tensors)
+        elif isinstance(value, TensorDescriptor):
+            layout = next(layouts)
+            tensors.append(value.base)
+            yield _map(value.base, value.shape, value.strides, layout["block_size"], 16 << layout["swizzle"])
+            yield from (*value.shape, *value.strides)
+        elif isinstance(value, torch.Tensor):
+            tensors.append(value)
+            yield value.data_ptr()
+        elif kind != "constexpr":
+            yield struct.pack("f", value) if isinstance(value, float) else int(value)
+
+    with compiling_for_hopper() as compiled, as_hopper():
+        compile_only = triton.JITFunction.run
+
+        def run(self, *args, grid, **keywords):
+            compile_only(self, *args, grid=grid, **keywords)
+            kernel, tensors = compiled[-1], []
+            given = {p.name: p.default for p in self.params} | dict(zip(self.arg_names, args, strict=False)) | keywords
+            about, layouts = kernel.metadata, iter(kernel.metadata.tensordesc_meta or ())
+            kinds = kernel.src.signature
+            arguments = [*flatten([given[name] for name in kinds], tuple(kinds.values()), layouts, tensors), 0, 0]
+            launch(kernel.asm["ptx"], about.name, grid, 32 * about.num_warps, about.shared, arguments, tensors)
+
+        with mock.patch.object(triton.JITFunction, "run", run):
+            yield
+
+
+@functools.cache
+def _nvrtc_ptx(source, macros):
+    from runner.kernels.common import nvrtc
+
+    with (
+        mock.patch.object(nvrtc.nvrtc, "nvrtcGetCUBINSize", nvrtc.nvrtc.nvrtcGetPTXSize),
+        mock.patch.object(nvrtc.nvrtc, "nvrtcGetCUBIN", nvrtc.nvrtc.nvrtcGetPTX),
+    ):
+        return nvrtc.compile_for_hopper(source, macros)[0].decode()
+
+
+@contextlib.contextmanager
+def nvrtc_launches(module):
+    """For a module whose `forward` takes every tensor that its kernel touches."""
+    forward, tensors = module.forward, []
+
+    def remembering(*args):
+        tensors[:] = [x for x in args if x is not None]
+        forward(*args)
+
+    def argument(item):
+        if not hasattr(item, "box"):
+            return bytes(item)
+        x = item.tensor
+        strides = [stride if size > 1 else 16 for size, stride in zip(x.shape[:-1], x.stride(), strict=False)]
+        return _map(x, x.shape, [*strides, 1], item.box, 128)
+
+    def run(source, name, macros, arguments, *, blocks, threads, shared_bytes, device):
+        launch(_nvrtc_ptx(source, macros), name, [blocks], threads, shared_bytes, [*map(argument, arguments)], tensors)
+
+    with mock.patch.multiple(module, launch=run, forward=remembering), as_hopper():
+        yield
