@@ -37,7 +37,7 @@ def submit_plan(plan: Plan, request: Request) -> int:
     Folder.check(settings["out"], settings["resume"])
     with contextlib.closing(Forked(gpu="")) as isolation:
         cases = vet(isolation, plan.cases, impls_are_here=False)
-    with contextlib.closing(Folder.for_sweep(settings)) as folder:
+    with contextlib.closing(Folder.for_sweep(settings, plan.breakdown)) as folder:
         take_over(folder)
         origin: Tree = {"sweep": folder.sweep, "environment": request.environment()} | provenance.commit()
         pending = pending_cases(folder, cases, lambda case: origin["environment"])

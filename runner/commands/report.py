@@ -4,6 +4,7 @@ from pathlib import Path
 
 from runner.commands.parser import Parser
 from runner.errors import RunError, UsageError
+from runner.present.breakdown import breakdowns
 from runner.present.export import as_csv, as_markdown
 from runner.present.html import as_html
 from runner.records.folder import read_records, results_file, write_atomically
@@ -26,7 +27,7 @@ def main(arguments: list[str]) -> int:
     writers = {
         ".html": lambda: as_html(sweeps),
         ".csv": lambda: "\ufeff" + as_csv(records),  # Excel needs the mark to read UTF-8
-        ".md": lambda: as_markdown(records),
+        ".md": lambda: as_markdown(records) + "".join(x.markdown() for sweep in sweeps for x in breakdowns(*sweep)),
     }
     for path in [options.out] if options.out else [sweeps[0][0] / f"report{suffix}" for suffix in SUFFIXES]:
         try:

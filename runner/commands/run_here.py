@@ -39,7 +39,7 @@ def run_here(plan: Plan) -> int:
         progress.show("measuring the device's ceilings")
         stations = _stations(isolations, cases)
 
-        folder = Folder.for_sweep(settings)
+        folder = Folder.for_sweep(settings, plan.breakdown)
         stack.callback(folder.close)
         take_over(folder)
         pending = pending_cases(folder, cases, stations[0].environment)

@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
     if options.info:
         inspection.print_info(catalog, options.info, options.overrides)
         return 0
-    plan = None if options.cfg and "kernel" not in axes else expand(catalog, axes)
+    plan = None if options.cfg and not axes.keys() & {"kernel", "parts"} else expand(catalog, axes)
     for notice in catalog.notices:
         print(f"note: {notice}", file=sys.stderr)
     if options.cfg or plan is None:

@@ -20,7 +20,10 @@ def diagnose(
     bad = ratios > min(1.0, float(ratios.max()) / 2)
     count = int(bad.sum())
     worst = [int(i) for i in torch.unravel_index(ratios.argmax().cpu(), ratios.shape)] if ratios.ndim else []
-    pattern = ", ".join([*_look(output, truth, bad, count), *_place(bad, axes)]) or "scattered"
+    looks = _look(output, truth, bad, count)
+    if not looks and truth.dtype == torch.float32 and 5e-5 < errors.rel_l2 < 4e-3 and count > bad.numel() / 2:
+        looks = ["as if multiplied in TF32 or fp16"]
+    pattern = ", ".join([*looks, *_place(bad, axes)]) or "scattered"
     got, expected = output[tuple(worst)].item(), truth.value[tuple(worst)].flatten()[0].item()
     sentence = (
         f"{name}: {count} of {bad.numel()} elements wrong ({pattern}); "

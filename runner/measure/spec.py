@@ -47,6 +47,7 @@ class Operator:
     cast: Mapping[str, str] = field(default_factory=dict)
     optional_outputs: Sequence[str] = ()
     axes: Sequence[str] = ()
+    stages: Sequence[str] = ()  # names of record_function ranges, each to be timed
 
     def arguments(self, values: Values) -> tuple[list[Any], dict[str, Any]]:
         values = {name: value for name, value in values.items() if not is_private(name)}

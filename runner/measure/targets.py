@@ -139,6 +139,7 @@ def operator_of(config: Tree, device: torch.device, dims: Tree | None = None) ->
         precision=torch_dtype(kernel["precision"]),
         # An option that the input maker takes is its to turn into inputs.
         options={name: value for name, value in kernel["options"].items() if name not in parameters(maker)},
+        stages=kernel.get("stages", ()),  # a config that an earlier release froze for SLURM has none
         **{
             key: kernel[key]
             for key in ("tolerance", "positional", "constants", "inplace", "cast", "optional_outputs", "axes")

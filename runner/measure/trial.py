@@ -21,6 +21,7 @@ from runner.measure.memory import peak_bytes
 from runner.measure.precision import full_precision
 from runner.measure.sampling import Sampler
 from runner.measure.spec import Backend, Conditions, MeasurementError, Operator, Wrong, synchronize
+from runner.measure.stages import stage_times
 from runner.measure.subject import Subject
 from runner.measure.timers import TIMERS, ColdCache, Wall
 from runner.measure.workload import Workload
@@ -73,6 +74,9 @@ class Trial:
             baseline = None
             if self.conditions.timer != "none":
                 self._time(baseline := self._baseline(workload))
+            if self.operator.stages and self.conditions.timer != "none" and not self.conditions.backward:
+                with self._phase("stages"):
+                    self.fields["metrics"] |= stage_times(subject, self.conditions.timer)
             with self._phase("memory"):
                 self.fields["peak_mib"] = peak_bytes(subject.stage(0), self.conditions.device) / 2**20
                 if baseline:

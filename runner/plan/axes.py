@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hydra._internal.grammar.grammar_functions import Glob
@@ -25,6 +25,7 @@ class Axis:
     glob: Glob | None = None
     adds: bool = False  # written with +, so the key need not exist yet
     swept: bool = False
+    typed: bool = False  # on the command line
 
     def choose(self, names: Sequence[str]) -> list[str]:
         """Those of `names` that this axis asks for."""
@@ -97,6 +98,12 @@ def _axis(override: Override) -> Axis:
     return Axis(key, values, adds=adds, swept=True)
 
 
+def declared_axis(key: str, value: Any) -> Axis:
+    """From YAML, where a list is a sweep, and so is text in Hydra's sweep syntax."""
+    text = ",".join(map(spell, value)) if isinstance(value, list) else value if isinstance(value, str) else spell(value)
+    return _axis(_parse(f"{key}={text}"))
+
+
 def read_axes(catalog: Catalog, arguments: Sequence[str], multirun: bool) -> tuple[dict[str, Axis], DictConfig]:
     """The axes by key, and the config that Hydra composed around them (for its `hydra` node).
 
@@ -113,7 +120,7 @@ def read_axes(catalog: Catalog, arguments: Sequence[str], multirun: bool) -> tup
             raise UsageError(f"{axis.key} is given twice; write {axis.key}=a,b -m to sweep it")
         is_group = axis.key not in GROUPS and catalog.loader.repository.group_exists(axis.key)
         if not (is_group or override.is_hydra_override()):
-            typed[axis.key] = axis
+            typed[axis.key] = replace(axis, typed=True)
             continue
         if axis.swept:
             raise UsageError(f"{axis.key} takes one value")
@@ -127,16 +134,11 @@ def read_axes(catalog: Catalog, arguments: Sequence[str], multirun: bool) -> tup
     axes = {group: Axis(group, [choices[group]]) for group in GROUPS if choices.get(group)}
     if axes:  # compose again without those options, to see what the experiment itself sets
         composed = catalog.compose(for_hydra + [f"{group}={NOTHING}" for group in axes])
-    axes |= _set_in_yaml(catalog.defaults, plain(composed))
+    written = plain(composed)
+    axes |= {key: Axis(key, [written.pop(key)]) for key in ("parts", "stacks") if key in written}
+    axes |= _set_in_yaml(catalog.defaults, written)
     for key, value in (plain(composed.hydra.sweeper).get("params") or {}).items():
-        text = (
-            ",".join(map(spell, value))
-            if isinstance(value, list)
-            else value
-            if isinstance(value, str)
-            else spell(value)
-        )
-        axis = _axis(_parse(f"{key}={text}"))
+        axis = declared_axis(key, value)
         axes[axis.key] = axis
     for key in ("hydra.sweep.dir", "hydra.run.dir"):
         if any(text.startswith(f"{key}=") for text in for_hydra):

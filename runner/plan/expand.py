@@ -20,6 +20,7 @@ from runner.plan.catalog import GROUPS, Catalog
 from runner.plan.edits import Choice, Edits
 from runner.plan.impl import impl_backend
 from runner.plan.kernel import Kernel
+from runner.plan.parts import breakdown, read_parts
 from runner.plan.trees import Tree, leaves, merge, nest
 
 SWEEP_WIDE = ("out", "resume", "dry_run", "show", "in_process", "gpus", "wandb")
@@ -31,6 +32,7 @@ class Plan:
     cases: list[Case]
     settings: Tree  # those that hold for the whole sweep
     notices: list[str]
+    breakdown: Tree | None = None  # of an experiment with stacks
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,27 @@ class Pick:
 
 
 def expand(catalog: Catalog, axes: dict[str, Axis]) -> Plan:
-    return _Expansion(catalog, axes).plan()
+    parts = read_parts(catalog, axes, SWEEP_WIDE)
+    expansions = [_Expansion(catalog, part.axes) for part in parts]
+    kernels = [kernel for expansion in expansions for kernel, _ in expansion.kernels]
+    groups = itertools.count()
+    planned = [(part, expansion.cases(kernels, groups)) for part, expansion in zip(parts, expansions, strict=True)]
+    cases = {case.id: case for _, found in planned for case in found}
+    if not cases:
+        raise UsageError("no case: these kernels, shapes, dtypes and backends have no combination that applies")
+    used = set().union(*(expansion.edits.used for expansion in expansions))
+    for expansion in expansions:
+        expansion.edits.used |= used
+        expansion.edits.refuse_unused(bool(expansion.impls))
+    chosen = merge(catalog.defaults, *(nest(axis.key, axis.values[0]) for axis in expansions[0].settings))
+    catalog.notices[:] = dict.fromkeys(catalog.notices)
+    settings = {key: chosen[key] for key in SWEEP_WIDE}
+    return Plan(list(cases.values()), settings, catalog.notices, breakdown(axes, planned))
 
 
 class _Expansion:
+    """Of one part."""
+
     def __init__(self, catalog: Catalog, axes: dict[str, Axis]) -> None:
         self.catalog, self.axes = catalog, axes
         self.edits = Edits(axes)
@@ -54,18 +73,12 @@ class _Expansion:
         self.impls = [spec for spec in axes.get("impl", Axis("impl")).values if spec is not None]
         self.impl_backend = cache(impl_backend)
         self.search_path = [str(folder) for folder in (*catalog.config_dirs, Path.cwd())]
+        self.kernels = list(self._kernels())
 
-    def plan(self) -> Plan:
-        kernels = list(self._kernels())
-        self._check_settings(kernels[0][0])
-        self._check_names([kernel for kernel, _ in kernels])
-        groups = itertools.count()
-        cases = {case.id: case for kernel, choice in kernels for case in self._cases(kernel, choice, groups)}
-        if not cases:
-            raise UsageError("no case: these kernels, shapes, dtypes and backends have no combination that applies")
-        self.edits.refuse_unused(bool(self.impls))
-        chosen = merge(self.catalog.defaults, *(nest(axis.key, axis.values[0]) for axis in self.settings))
-        return Plan(list(cases.values()), {key: chosen[key] for key in SWEEP_WIDE}, self.catalog.notices)
+    def cases(self, every_kernel: list[Kernel], groups: Iterator[int]) -> list[Case]:
+        self._check_settings(self.kernels[0][0])
+        self._check_names(every_kernel)
+        return [case for kernel, choice in self.kernels for case in self._cases(kernel, choice, groups)]
 
     def _kernels(self) -> Iterator[tuple[Kernel, Choice]]:
         known = self.catalog.names("kernel")

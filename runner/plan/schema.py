@@ -23,6 +23,7 @@ KERNEL: Tree = {
     "cast": {},
     "optional_outputs": [],
     "axes": [],
+    "stages": [],
     "default_shape": None,
     "shapes": {},
     "dtypes": ["bf16", "fp16", "fp32"],

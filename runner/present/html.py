@@ -10,6 +10,7 @@ from typing import Any
 from plotly.offline import get_plotlyjs
 
 from runner.present import numbers
+from runner.present.breakdown import breakdowns
 from runner.records.schema import METRICS, NAMES, Record, variant_words
 
 PAGE = Path(__file__).parent / "page"
@@ -81,6 +82,11 @@ def _cases(sweeps: Sequence[tuple[Path, list[Record]]], machines: dict[str, int]
 def as_html(sweeps: Sequence[tuple[Path, list[Record]]]) -> str:
     machines: dict[str, int] = {}
     data = {"cases": list(_cases(sweeps, machines)), "machines": [json.loads(machine) for machine in machines]}
+    data["breakdowns"] = [
+        {"title": found.title, "parts": found.parts, "stacks": found.stacks, "rows": found.rows()}
+        for folder, records in sweeps
+        for found in breakdowns(folder, records)
+    ]
     parts = {
         "STYLE": (PAGE / "report.css").read_text(encoding="utf-8"),
         "PLOTLY": get_plotlyjs(),

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+from runner.present.breakdown import breakdowns, print_breakdowns
 from runner.present.table import Row, print_table
 from runner.records.folder import RESULTS, read_manifest, read_records
 from runner.records.schema import FINE, STATUSES
@@ -24,6 +25,7 @@ def summarize(folder: Path, ids: Iterable[str]) -> int:
     found = [row for row in rows.values() if row]
     if found:
         print_table(found)
+        print_breakdowns(breakdowns(folder, read_records(folder)))
     statuses = [row.cells[1] for row in found]
     unfinished = f", {len(rows) - len(found)} not finished" * (len(found) < len(rows))
     print(f"{tally(statuses)}{unfinished}. Records: {folder / RESULTS}")

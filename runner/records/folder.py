@@ -104,7 +104,7 @@ class Folder:
             raise UsageError(f"{out} already holds results; add resume=true, or choose another out=")
 
     @classmethod
-    def for_sweep(cls, settings: dict[str, Any]) -> "Folder":
+    def for_sweep(cls, settings: dict[str, Any], breakdown: dict[str, Any] | None = None) -> "Folder":
         out, resume = settings["out"], settings["resume"]
         stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(4)}"
         folder = cls(Path(out).expanduser() if out else Path("outputs", stamp))
@@ -114,6 +114,7 @@ class Folder:
                 {"schema": SCHEMA, "sweep": stamp}
                 | read_manifest(folder.path)
                 | {key: settings[key] for key in ("wandb", "show")}
+                | ({"breakdown": breakdown} if breakdown else {})
             )
             write_atomically(folder.path / MANIFEST, [as_line(manifest)])
         folder.mend()

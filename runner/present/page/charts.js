@@ -1,7 +1,7 @@
-// The four charts. Each takes the cases that the filters leave, and hides itself if it has nothing to show.
+// The charts. Each but the last takes the cases that the filters leave, and hides itself if it has nothing to show.
 "use strict";
 
-const { cases: CASES, machines: MACHINES } = JSON.parse(document.getElementById("data").textContent);
+const { cases: CASES, machines: MACHINES, breakdowns: BREAKDOWNS } = JSON.parse(document.getElementById("data").textContent);
 const PALETTE = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a5cc0", "#7f7f7f", "#a6a000", "#222222"];
 const DASHES = ["solid", "dash", "dot", "dashdot", "longdash"];
 const MOST_ROWS = 30;
@@ -164,4 +164,22 @@ function drawRoofline(cases) {
   const axis = (title, name) => logAxis(title, traces.flatMap((trace) => trace[name]));
   const note = "The roof is the copy rate and the matmul rate measured in the same sweep.";
   draw("roofline", traces, { xaxis: axis("FLOP per byte", "x"), yaxis: axis("TFLOP/s", "y") }, note);
+}
+
+// A bar for each stack, in a section that holds a plot and a note.
+function drawBreakdown(id, { parts, stacks }) {
+  const names = Object.keys(stacks);
+  const traces = parts.map((part, place) => ({
+    type: "bar",
+    orientation: "h",
+    name: literal(part),
+    y: names.map(literal),
+    x: names.map((name) => (stacks[name][part]?.microseconds ?? 0) / 1000),
+    hovertext: names.map((name) => literal(`${part}: ${stacks[name][part]?.backend ?? ""}`)),
+    hoverinfo: "text+x",
+    marker: { color: PALETTE[place % PALETTE.length], pattern: { shape: place < PALETTE.length ? "" : "/" } },
+  }));
+  const legend = { orientation: "h", y: 1, yanchor: "bottom", traceorder: "normal" };
+  const layout = { barmode: "stack", height: 320, legend, xaxis: { title: { text: "ms" } }, yaxis: { autorange: "reversed", automargin: true } };
+  draw(id, traces, layout, "Each part is the fastest passing case of its stack, measured alone with a cold L2. The filters do not apply.");
 }

@@ -112,6 +112,14 @@ for (const [key, label] of Object.entries(TEXT_COLUMNS)) {
   const options = [new Option(`any ${label}`), ...values.map((value) => new Option(value, value))];
   find("#filters").append(element("select", { name: key, ariaLabel: label, onchange: refresh }, ...options));
 }
+BREAKDOWNS.forEach((breakdown, place) => {
+  const line = (tag, cells) => element("tr", {}, ...cells.map((text, column) => element(tag, { className: column ? "number" : "" }, text)));
+  const [header, ...rows] = breakdown.rows;
+  const table = element("table", {}, element("thead", {}, line("th", header)), element("tbody", {}, ...rows.map((row) => line("td", row))));
+  const contents = [element("h2", {}, breakdown.title), element("div", { className: "plot" }), element("div", { className: "wide" }, table), element("p", { className: "note" })];
+  find("#breakdowns").append(element("section", { id: `breakdown-${place}` }, ...contents));
+  drawBreakdown(`breakdown-${place}`, breakdown);
+});
 const tally = groupBy(CASES, (c) => c.status).map(([status, members]) => `${members.length} ${status}`);
 const devices = distinct(MACHINES.map((machine) => machine.gpu ?? machine.cpu).filter(Boolean));
 find("#summary").textContent = joined(`${CASES.length} cases: ${tally.join(", ")}.`, devices.join(", "));

@@ -1,0 +1,42 @@
+"""The time of each stage of a call. A function marks its stages with torch.profiler.record_function."""
+
+from torch.autograd import DeviceType, profiler
+
+from runner.measure.spec import synchronize
+from runner.measure.statistics import median
+from runner.measure.subject import Subject
+from runner.measure.timers import ColdCache, busy_time
+
+CALLS = 3
+
+
+def stage_times(subject: Subject, timer: str) -> dict[str, float]:
+    """NAME_us for each of the operator's stages that this backend marks: the device's busy time, or a CPU's elapsed."""
+    if subject.device.type == "cuda" and timer != "cupti":
+        return {}
+    chill = ColdCache(subject.device)
+    calls = [_one_call(subject, index % 2, chill) for index in range(CALLS)]
+    found = {name: [call[name] for call in calls if name in call] for name in subject.operator.stages}
+    return {f"{name}_us": median(times) for name, times in found.items() if times}
+
+
+def _one_call(subject: Subject, index: int, chill: ColdCache) -> dict[str, float]:
+    on_gpu, call = subject.device.type == "cuda", subject.stage(index)
+    with profiler.profile(use_device="cuda" if on_gpu else None, use_kineto=True) as session:
+        chill()
+        synchronize(subject.device)
+        result = call.run()
+        synchronize(subject.device)
+    call.check(result)
+    ranges: dict[str, list[tuple[int, int]]] = {}
+    work: list[tuple[int, int]] = []
+    for event in session.kineto_results.events():
+        if event.device_type() == (DeviceType.CUDA if on_gpu else DeviceType.CPU):
+            span = event.start_ns(), event.start_ns() + event.duration_ns()
+            (ranges.setdefault(event.name(), []) if event.is_user_annotation() else work).append(span)
+    if on_gpu:  # a range there runs from its first kernel to its last, gaps included
+        ranges = {
+            name: [(start, end) for start, end in work if any(a <= (start + end) // 2 <= b for a, b in spans)]
+            for name, spans in ranges.items()
+        }
+    return {name: busy_time(spans) / 1e3 for name, spans in ranges.items() if spans}
