@@ -35,3 +35,10 @@ def device(request):
 @pytest.fixture
 def gpu():
     return torch.device("cuda", 0)
+
+
+@pytest.fixture
+def hopper(gpu):
+    if torch.cuda.get_device_capability(gpu) != (9, 0):
+        pytest.skip("needs Hopper")
+    return gpu

@@ -109,13 +109,6 @@ def test_the_experiments_show_their_figures(tmp_path):
     assert done.code == 0 and done.out.count("gradcheck pass") == 4 and "dweights" in done.out
 
 
-@pytest.fixture
-def hopper(gpu):
-    if torch.cuda.get_device_capability(gpu) != (9, 0):
-        pytest.skip("needs Hopper")
-    return gpu
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(("language", "case"), LANGUAGES, ids=name)
 def test_forward_on_a_gpu(hopper, language, case):

@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+SHARED_MEMORY = 227 * 1024  # what one block may have on Hopper
+
 
 def power_of_two(size: int, least: int = 1) -> int:
     """The first that is not below `size`."""

@@ -1,0 +1,117 @@
+"""Mamba-3 MIMO's forward pass in TileLang, parallel over the sequence.
+
+The sequence is cut into segments. One launch finds what each adds to the state, a short scan joins those, and a third
+launch computes each segment's outputs. Where batch and heads fill the GPU, there is one segment and one launch.
+"""
+
+import functools
+import math
+from typing import Any
+
+import tilelang
+import torch
+from torch import Tensor
+
+from runner.kernels.common.layouts import SHARED_MEMORY
+from runner.kernels.mamba3_mimo import tilelang_scan, tilelang_segments
+from runner.kernels.mamba3_mimo.checks import check_layer
+from runner.kernels.mamba3_mimo.tilelang_segments import Layer
+
+# The programs place their own barriers and keep their own indices in bounds.
+PASSES = dict.fromkeys(
+    (
+        "tl.disable_tma_lower",
+        "tl.disable_warp_specialized",
+        "tl.disable_thread_storage_sync",
+        "tl.disable_safe_memory_legalize",
+    ),
+    True,
+)
+
+
+@functools.cache
+def _compiled(layer: Layer, stage: str) -> Any:
+    program = tilelang_scan.program(layer) if stage == "scan" else tilelang_segments.program(layer, stage == "outputs")
+    return tilelang.compile(program, target="cuda -arch=sm_90a", pass_configs=PASSES, compile_flags=["--ftz=true"])
+
+
+def _layer(given: dict[str, Tensor], tf32: bool, chunk_size: int | None, threads: int) -> Layer:
+    q, v = given["q"], given["v"]
+    (rank, groups, state_dim), (heads, value_dim), angles = q.shape[2:], v.shape[2:], given["angles"].shape[3]
+    if not q.is_cuda or torch.cuda.get_device_capability(q.device) != (9, 0):
+        raise NotImplementedError("needs a Hopper GPU")
+    if rank > 8 or angles % 4 or state_dim > 256 or value_dim % 4:
+        raise NotImplementedError("takes ranks up to 8, N up to 256, and P and the number of angles in multiples of 4")
+    if q.shape[0] * heads >= 2**30 or q.shape[1] >= 2**30:
+        raise NotImplementedError("takes up to 2^30 tokens, and as many heads over the batch")
+    chunk = 64 // rank if chunk_size is None else chunk_size
+    if not 0 < chunk * rank <= 128 or threads not in (128, 256) or threads <= state_dim // 2 + 31:
+        raise NotImplementedError("chunk_size · rank must be 1 to 128, and threads 256, or 128 for N up to 192")
+    dtype, weight_dtype = (str(x.dtype).removeprefix("torch.") for x in (q, given["q_bias"]))
+    options = ("z" in given, "D" in given, tf32 or q.itemsize == 2, chunk, threads)
+    layer = Layer(heads, groups, state_dim, value_dim, rank, angles, dtype, weight_dtype, *options)
+    if layer.shared_bytes > SHARED_MEMORY:
+        raise NotImplementedError(f"these sizes need {layer.shared_bytes // 1024} KiB of shared memory; 227 exist")
+    return layer
+
+
+def _segment_length(layer: Layer, v: Tensor, room: int, wanted: int | None) -> int:
+    """As many segments as fill the GPU once, while their states fit in `room` bytes."""
+    batch, seq_len, heads, _ = v.shape
+    if wanted is None:
+        places = torch.cuda.get_device_properties(v.device).multi_processor_count * layer.blocks_per_sm
+        border = batch * heads * (math.prod(layer.state_shape) * v.itemsize + 4 * (layer.channels // 2 + 4))
+        wanted = max(1, min(places // (batch * heads * layer.slices), 1 + room // border))
+    if not 0 < wanted < 2**16:
+        raise NotImplementedError("segments must be 1 to 65535")
+    return -(-seq_len // (wanted * layer.chunk)) * layer.chunk
+
+
+def mamba3_mimo(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_bias: Tensor,
+    k_bias: Tensor,
+    mimo_v: Tensor,
+    mimo_o: Tensor,
+    angles: Tensor,
+    adt: Tensor,
+    dt: Tensor,
+    trap: Tensor,
+    z: Tensor | None = None,
+    mimo_z: Tensor | None = None,
+    D: Tensor | None = None,
+    tf32: bool = False,
+    *,
+    chunk_size: int | None = None,
+    segments: int | None = None,
+    threads: int = 256,
+) -> Tensor:
+    """y [B,S,H,P], with pairwise rotation; docs/mamba3_mimo.md has the shapes and the recurrence.
+
+    fp32 inputs get fp32 products, unless `tf32` lets them use the tensor cores. An input that is not contiguous is
+    copied first.
+    """
+    named = {"q": q, "k": k, "v": v, "z": z, "q_bias": q_bias, "k_bias": k_bias, "mimo_v": mimo_v, "mimo_z": mimo_z}
+    named |= {"mimo_o": mimo_o, "D": D, "angles": angles, "adt": adt, "dt": dt, "trap": trap}
+    given = {name: x for name, x in named.items() if x is not None}
+    check_layer(given)
+    layer = _layer(given, tf32, chunk_size, threads)
+    out = v.new_empty(v.shape)
+    if out.numel() == 0:
+        return out
+
+    ready = {name: x for name, x in given.items() if x.is_contiguous() and x.data_ptr() % 16 == 0}
+    length = _segment_length(layer, v, out.nbytes + sum(x.nbytes for x in ready.values()), segments)
+    ready |= {name: x.clone(memory_format=torch.contiguous_format) for name, x in given.items() if name not in ready}
+    sequences, borders = v.shape[0] * layer.heads, (v.shape[1] - 1) // length
+    states = v.new_empty(sequences * borders or 1, *layer.state_shape)
+    totals = dt.new_empty(len(states), layer.channels // 2 + 4)
+    arguments = (*map(ready.get, named), states, totals, out, borders, length)
+    with torch.cuda.device(v.device):
+        if borders:
+            _compiled(layer, "states")(*arguments)
+            _compiled(layer, "scan")(states, totals, sequences, borders)
+        _compiled(layer, "outputs")(*arguments)
+    return out
