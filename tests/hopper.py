@@ -62,9 +62,11 @@ needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 def assemble(ptx):
     """ptxas's report of registers, spills and multiplies that it could not overlap."""
-    import triton
+    from triton.backends.nvidia.compiler import get_ptxas
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
-        command = [shutil.which("ptxas") or triton.knobs.nvidia.ptxas.path, "-v", "-arch=sm_90a", "kernel.ptx"]
-        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+        command = [get_ptxas(90).path, "-v", "-arch=sm_90a", "kernel.ptx"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr

@@ -20,6 +20,7 @@ shapes:
   hd256_4k:
   hd512_4k:
   decode:
+  480p: {kv_heads: 56, q_len: 15100, kv_len: 15100}  # a MiniMax-H3 block's attention, were it dense
 
 dtypes: [bf16, fp16, fp32]
 

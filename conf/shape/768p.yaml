@@ -7,3 +7,9 @@ heads: 56
 head_dim: 128
 rotary_dim: 96
 table_rows: 3
+# The same tokens for sparse attention: text and audio, then the video, in tiles of 64.
+prefix: [256, 810]
+frames: 72
+height: 24
+width: 42
+tile: 64

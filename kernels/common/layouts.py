@@ -14,3 +14,8 @@ def tma_can_read(x: Tensor) -> bool:
     """TMA wants a contiguous last axis, and an address and strides that are positive multiples of 16 bytes."""
     outer = [stride for size, stride in zip(x.shape[:-1], x.stride()[:-1], strict=True) if size > 1]
     return x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(s > 0 and s * x.itemsize % 16 == 0 for s in outer)
+
+
+def for_tma(x: Tensor) -> Tensor:
+    """`x`, or a copy if TMA cannot read it. Its rows must be multiples of 16 bytes."""
+    return x if tma_can_read(x) else x.new_empty(x.shape).copy_(x)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -26,3 +27,9 @@ def on_device_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     if not x.is_cuda and not INTERPRETED:
         raise NotImplementedError("needs CUDA tensors, or TRITON_INTERPRET=1")
     return torch.cuda.device(x.device if x.is_cuda else -1)
+
+
+def descriptor(x: torch.Tensor, height: int, width: int) -> TensorDescriptor:
+    """For TMA to read tiles of one head of [B,H,L,D]."""
+    strides = [stride if size > 1 else 16 for size, stride in zip(x.shape[:3], x.stride()[:3], strict=True)]
+    return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, 1, height, width])

@@ -7,12 +7,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from runner.kernels.common.layouts import power_of_two, tma_can_read
-from runner.kernels.common.triton_tools import dot, on_device_of
-
-LN2 = tl.constexpr(math.log(2))
+from runner.kernels.common.triton_softmax import LN2, absorb
+from runner.kernels.common.triton_tools import descriptor, dot, on_device_of
 
 
 @triton.jit
@@ -38,27 +36,6 @@ def _tile(
         start = source + batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
         tile = tl.load(start + i * strides[2] + j * strides[3], (i < rows) & (j < COLUMNS), other=0.0)
     return tile
-
-
-@triton.jit
-def _absorb(
-    scores: tl.tensor,
-    v: tl.tensor,
-    acc: tl.tensor,
-    top: tl.tensor,
-    total: tl.tensor,
-    scale: tl.tensor,
-    MASKED: tl.constexpr,
-) -> tl.tensor:
-    """One step of the online softmax, in base 2. The scale goes into the exponent's multiply-add."""
-    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    shift = new_top
-    if MASKED:  # a row may not have met a key yet
-        shift = tl.where(new_top == -float("inf"), 0.0, new_top)
-    weights = tl.exp2(scores * scale - shift[:, None])
-    decay = tl.exp2(top - shift)
-    total = total * decay + tl.sum(weights, 1)
-    return dot(weights.to(v.dtype), v, acc * decay[:, None]), new_top, total
 
 
 @triton.jit(do_not_specialize=["kv_heads", "group", "q_len", "kv_len"])
@@ -121,13 +98,13 @@ def _forward(
     for key in tl.range(0, unmasked, BLOCK_N):
         k = _tile(K, k_strides, batch, kv_head, key, 0, kv_len, D, BLOCK_N, BLOCK_D, TMA)
         v = _tile(V, v_strides, batch, kv_head, key, column, kv_len, DV, BLOCK_N, BLOCK_DV, TMA)
-        acc, top, total = _absorb(dot(q, k.T, None), v, acc, top, total, scale, False)
+        acc, top, total = absorb(dot(q, k.T, None), v, acc, top, total, scale, False)
     for key in tl.range(unmasked, seen_by_any, BLOCK_N, num_stages=1):
         k = _tile(K, k_strides, batch, kv_head, key, 0, kv_len, D, BLOCK_N, BLOCK_D, TMA)
         v = _tile(V, v_strides, batch, kv_head, key, column, kv_len, DV, BLOCK_N, BLOCK_DV, TMA)
         visible = key + tl.arange(0, BLOCK_N)[None, :] < limits[:, None]
         scores = tl.where(visible, dot(q, k.T, None), -float("inf"))
-        acc, top, total = _absorb(scores, v, acc, top, total, scale, True)
+        acc, top, total = absorb(scores, v, acc, top, total, scale, True)
 
     flat_rows = (batch * kv_heads * group + head).to(tl.int64) * q_len + rows
     keeps_statistics = rows < tl.where(column == 0, q_len, 0)
@@ -170,11 +147,6 @@ MODEST = {
 
 def _padded(size: int) -> int:
     return power_of_two(size, 16)
-
-
-def _descriptor(x: Tensor, height: int, width: int) -> TensorDescriptor:
-    strides = [stride if size > 1 else 16 for size, stride in zip(x.shape[:3], x.stride()[:3], strict=True)]
-    return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, 1, height, width])
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -244,7 +216,7 @@ def attention(
     sources: tuple[Any, ...] = (q, k, v, q.stride(), k.stride(), v.stride())
     if tma:
         tiles = ((q, block_m, block_d), (k, block_n, block_d), (v, block_n, block_dv))
-        sources = (*(_descriptor(*tile) for tile in tiles), None, None, None)
+        sources = (*(descriptor(*tile) for tile in tiles), None, None, None)
     grid = (batch * kv_heads * group * triton.cdiv(q_len, block_m) * triton.cdiv(value_dim, block_dv),)
     try:
         with on_device_of(q):

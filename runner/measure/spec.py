@@ -65,6 +65,7 @@ class Backend:
     cast: Mapping[str, str] = field(default_factory=dict)
     adapt_inputs: Callable[[Values], Values] | None = None
     adapt_outputs: Callable[[Any], Any] | None = None
+    metrics: Callable[[Outputs, Values], Mapping[str, float]] | None = None  # also given the options and knobs
 
 
 @dataclass(frozen=True)

@@ -97,11 +97,14 @@ class Subject:
         return outputs
 
     def metrics(self) -> dict[str, float]:
-        """The operator's own figures about the accepted result of the first draw."""
-        if not self.operator.metrics:
-            return {}
+        """The operator's and the backend's own figures about the accepted result of the first draw."""
+        found: dict[str, float] = {}
+        outputs, values = self._accepted[0], self.workload.first_values
         with full_precision():
-            found = self.operator.metrics(self._accepted[0], self.workload.first_values)
+            if self.operator.metrics:
+                found |= self.operator.metrics(outputs, values)
+            if self.backend.metrics:
+                found |= self.backend.metrics(outputs, {**values, **self.operator.options, **self.backend.knobs})
         return {name: float(value) for name, value in found.items()}
 
     def stage(self, index: int) -> Call:

@@ -16,7 +16,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from runner.errors import suggestion
-from runner.measure.spec import Backend, Operator
+from runner.measure.spec import Backend, Operator, Outputs, Values
 from runner.plan.schema import as_target
 from runner.plan.trees import Tree
 
@@ -123,6 +123,10 @@ def cost_of(config: Tree) -> dict[str, float]:
     return cost if describes_this_mode else {}
 
 
+def _metrics(node: Tree | str | None) -> Callable[[Outputs, Values], Mapping[str, float]] | None:
+    return (lambda outputs, values: call_with(load(node), values | outputs, {})) if node else None
+
+
 def operator_of(config: Tree, device: torch.device, dims: Tree | None = None) -> Operator:
     kernel = config["kernel"]
     dtype = torch_dtype(config["dtype"]["torch"])
@@ -134,8 +138,7 @@ def operator_of(config: Tree, device: torch.device, dims: Tree | None = None) ->
         reference=load(kernel["reference"]),
         dtype=dtype,
         oracle=kernel["oracle"] and load(kernel["oracle"]),
-        metrics=kernel["metrics"]
-        and (lambda outputs, values: call_with(load(kernel["metrics"]), values | outputs, {})),
+        metrics=_metrics(kernel["metrics"]),
         precision=torch_dtype(kernel["precision"]),
         # An option that the input maker takes is its to turn into inputs.
         options={name: value for name, value in kernel["options"].items() if name not in parameters(maker)},
@@ -165,4 +168,5 @@ def backend_of(node: Tree) -> Backend:
         cast=node["cast"],
         adapt_inputs=late("adapt_inputs"),
         adapt_outputs=late("adapt_outputs"),
+        metrics=_metrics(node.get("metrics")),  # a config that an earlier release froze for SLURM has none
     )

@@ -51,7 +51,7 @@ class Workload:
             else:
                 truths, upstream = self._solve(values)
             self.truths.append(truths)
-            if operator.metrics and index == 0:
+            if (operator.metrics or backend.metrics) and index == 0:
                 self.first_values = values
             values = self._adapted(values) | upstream
             for name, value in values.items():

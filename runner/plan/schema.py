@@ -46,6 +46,7 @@ BACKEND: Tree = {
     "cast": {},
     "adapt_inputs": None,
     "adapt_outputs": None,
+    "metrics": None,
     "flags": [],
 }
 RECIPE: Tree = {"inputs": {}, "scale": 1.0, "random_signs": False, "layout": None}

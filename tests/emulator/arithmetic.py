@@ -19,11 +19,29 @@ def _fma(a, b, c):
 
 
 PLAIN = {
-    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": _divide, "rem": np.fmod, "fma": _fma,
-    "neg": operator.neg, "abs": np.abs, "min": np.fmin, "max": np.fmax, "copysign": lambda a, b: np.copysign(b, a),
-    "and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert,
-    "ex2": np.exp2, "lg2": np.log2, "sin": np.sin, "cos": np.cos, "tanh": np.tanh, "sqrt": np.sqrt,
-    "rcp": np.reciprocal, "rsqrt": lambda a: 1 / np.sqrt(a),
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": _divide,
+    "rem": np.fmod,
+    "fma": _fma,
+    "neg": operator.neg,
+    "abs": np.abs,
+    "min": np.fmin,
+    "max": np.fmax,
+    "copysign": lambda a, b: np.copysign(b, a),
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
+    "sqrt": np.sqrt,
+    "rcp": np.reciprocal,
+    "rsqrt": lambda a: 1 / np.sqrt(a),
 }
 ORDERS = {"eq": "eq", "ne": "ne", "lt": "lt", "le": "le", "gt": "gt", "ge": "ge"}
 ORDERS |= {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
@@ -157,7 +175,7 @@ def select(instruction):
 @decodes("setp")
 def compare(instruction):
     order, kind = instruction.words[1], types(instruction)[0]
-    assert len(instruction.operands) == 3 and kind not in HALVES, instruction.text
+    assert len(instruction.operands) == 3, instruction.text
 
     def function(a, b):
         unordered = (a != a) | (b != b)
@@ -166,7 +184,17 @@ def compare(instruction):
         holds = getattr(operator, ORDERS[order[:2]])(a, b)
         return holds | unordered if order.endswith("u") else holds & ~unordered
 
-    return compute(instruction, function, kind)
+    if kind not in HALVES:
+        return compute(instruction, function, kind)
+    writes = [writer(instruction, x.strip()) for x in instruction.operands[0].split("|")]
+    reads = [reader(instruction, x, kind) for x in instruction.operands[1:]]
+
+    def on_halves(warp):
+        holds = function(*(widen(read(warp).view(np.uint16), kind.removesuffix("x2")) for read in reads))
+        for write, half in zip(writes, holds.reshape(32, -1).T, strict=True):
+            write(warp, half)
+
+    return on_halves
 
 
 @decodes("cvt")

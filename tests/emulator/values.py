@@ -11,9 +11,19 @@ from emulator.ptx import split
 LANES = np.arange(32)
 BITS = {0: np.bool_, 1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 TYPES = {f"{letter}{8 * size}": BITS[size] for letter in "bu" for size in (1, 2, 4, 8)} | {
-    "s8": np.int8, "s16": np.int16, "s32": np.int32, "s64": np.int64, "pred": np.bool_,
-    "f16": np.float16, "f32": np.float32, "f64": np.float64,
-    "bf16": np.uint16, "bf16x2": np.uint32, "f16x2": np.uint32, "tf32": np.uint32, "e4m3x2": np.uint16,
+    "s8": np.int8,
+    "s16": np.int16,
+    "s32": np.int32,
+    "s64": np.int64,
+    "pred": np.bool_,
+    "f16": np.float16,
+    "f32": np.float32,
+    "f64": np.float64,
+    "bf16": np.uint16,
+    "bf16x2": np.uint32,
+    "f16x2": np.uint32,
+    "tf32": np.uint32,
+    "e4m3x2": np.uint16,
 }
 E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 

@@ -1,0 +1,3 @@
+# PyTorch's FlexAttention, compiled.
+devices: [cuda]
+min_sm: 80

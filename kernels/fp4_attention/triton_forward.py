@@ -1,0 +1,175 @@
+"""FP4 attention's numerics on bf16 tensor cores, which multiply its values exactly."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.profiler import record_function
+
+from runner.kernels.common.layouts import power_of_two
+from runner.kernels.common.triton_tools import descriptor, dot, on_device_of
+from runner.kernels.fp4_attention.triton_rounding import e4m3, nearest, through_fp4
+from runner.kernels.sparse_attention.checks import check_heads, check_tiles
+from runner.references.fp4_attention import TWO_LEVEL, smoothed
+from runner.references.quadrants import BLOCK, to_blocks
+
+LOG2_6 = tl.constexpr(math.log2(6))
+
+
+@triton.jit
+def _absorb(
+    scores: tl.tensor,
+    v: tl.tensor,
+    acc: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    scale: tl.tensor,
+    FACTOR: tl.constexpr,
+) -> tl.tensor:
+    """One block of the online softmax, in base 2. A weight over its group's unit is 6·2^(score − the group's largest),
+    so it takes no division."""
+    groups = scores.reshape(scores.shape[0], 8, 16)
+    peaks = tl.max(groups, 2) * scale
+    new_top = tl.maximum(top, tl.max(peaks, 1))
+    shift = tl.where(new_top == -float("inf"), 0.0, new_top)
+    units = tl.exp2(peaks - shift[:, None]) * (FACTOR / 6)
+    codes = tl.exp2(groups * scale + tl.where(peaks == -float("inf"), 0.0, LOG2_6 - peaks)[:, :, None])
+    weights = (nearest(codes, 1.0, 1) * e4m3(units)[:, :, None]).reshape(scores.shape)
+    decay = tl.exp2(top - shift)
+    total = total * decay + tl.sum((codes * units[:, :, None]).reshape(scores.shape), 1)
+    return dot(weights.to(v.dtype), v, acc * decay[:, None]), new_top, total
+
+
+@triton.jit
+def _scores(
+    q: tl.tensor, K: tl.tensor, Delta: tl.tensor, batch: tl.tensor, head: tl.tensor, key: tl.tensor, length: tl.tensor
+) -> tl.tensor:
+    scores = dot(q, K.load([batch, head, key, 0]).reshape(128, q.shape[1]).T, None)
+    if Delta is not None:
+        keys = key + tl.arange(0, 128)
+        scores += tl.load(Delta + keys, keys < length, other=0.0)[None, :]
+    return scores
+
+
+@triton.jit(do_not_specialize=["heads", "length", "delta_rows"])
+def _forward(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Out: tl.tensor,
+    Delta: tl.tensor,
+    Listed: tl.tensor,
+    Counts: tl.tensor,
+    Valid: tl.tensor,
+    Quads: tl.tensor,
+    heads: tl.tensor,
+    length: tl.tensor,
+    delta_rows: tl.tensor,
+    scale: tl.tensor,
+    D: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    FACTOR: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(length, 128)
+    program, places = tl.program_id(0), tl.arange(0, 128)
+    sequence, block = program // blocks, program % blocks
+    batch, head = sequence // heads, sequence % heads
+    if Delta is not None:
+        Delta += (sequence.to(tl.int64) * delta_rows + block % delta_rows) * length
+    q = Q.load([batch, head, block * 128, 0]).reshape(128, BLOCK_D)
+    acc = tl.zeros([128, BLOCK_D], tl.float32)
+    top, total = tl.full([128], -float("inf"), tl.float32), tl.zeros([128], tl.float32)
+
+    if Listed is None:  # last to first, so only the first block visited can be ragged
+        key = (blocks - 1) * 128
+        scores = tl.where(
+            (key + places < length)[None, :], _scores(q, K, Delta, batch, head, key, length), -float("inf")
+        )
+        acc, top, total = _absorb(
+            scores, V.load([batch, head, key, 0]).reshape(128, BLOCK_D), acc, top, total, scale, FACTOR
+        )
+        for number in range(1, blocks):
+            key = (blocks - 1 - number) * 128
+            v = V.load([batch, head, key, 0]).reshape(128, BLOCK_D)
+            acc, top, total = _absorb(_scores(q, K, Delta, batch, head, key, length), v, acc, top, total, scale, FACTOR)
+    else:
+        count = tl.load(Counts + program)
+        for number in range(count):
+            entry = program.to(tl.int64) * blocks + (count - 1 - number)
+            key = tl.load(Listed + entry) * 128
+            v = V.load([batch, head, key, 0]).reshape(128, BLOCK_D)
+            quad = 15 if Quads is None else tl.load(Quads + entry).to(tl.int32)
+            bits = (quad >> places // 64 * 2)[:, None]
+            left, right = (bits & 1) * tl.load(Valid + key // 64), (bits >> 1 & 1) * tl.load(Valid + key // 64 + 1)
+            seen = (places % 64)[None, :] < tl.where((places < 64)[None, :], left, right)
+            scores = tl.where(seen, _scores(q, K, Delta, batch, head, key, length), -float("inf"))
+            acc, top, total = _absorb(scores, v, acc, top, total, scale, FACTOR)
+
+    rows, columns = (block * 128 + places)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    out = (acc / tl.where(total == 0, 1.0, total)[:, None]).to(Out.dtype.element_ty)
+    tl.store(Out + (sequence.to(tl.int64) * length + rows) * D + columns, out, (rows < length) & (columns < D))
+
+
+def fp4_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    sizes: Tensor | None = None,
+    smooth_q: str = "none",
+    smooth_k: bool = False,
+    two_level: bool = False,
+    *,
+    zero_delta_s: bool = False,
+    stages: int = 2,
+) -> Tensor:
+    """Attention of [B,H,L,D], quantisation included. With a tile mask and the tiles' sizes, it is block-sparse.
+
+    `smooth_q` ('block' or 'all') needs delta_s, an fp32 row of L for each of q's means. `zero_delta_s` fills and adds
+    one of zeros without smoothing, as FastVideo does, to show what that costs.
+    """
+    check_heads(q, k=k, v=v)
+    batch, heads, length, head_dim = q.shape
+    if head_dim % 16 or q.dtype != torch.bfloat16:
+        raise NotImplementedError("takes bf16, and head dims that are multiples of 16")
+    if (mask is None) != (sizes is None):
+        raise ValueError("mask and sizes come together")
+    if q.numel() == 0:
+        return q.new_empty(q.shape)
+    lists: tuple[Tensor | None, ...] = (None,) * 4
+    if mask is not None and sizes is not None:
+        slots = check_tiles(q, mask, sizes)
+        with record_function("mask_to_blocks"):
+            lists = tuple(x if x is None else x.contiguous() for x in to_blocks(mask, sizes, slots))
+    blocks, block_d = triton.cdiv(length, BLOCK), power_of_two(head_dim)
+    with record_function("quantize"):
+        q, k, means = smoothed(q, k, smooth_q, smooth_k)
+        delta = None if means is None else means.float() @ k.float().mT
+        if zero_delta_s and delta is None:
+            delta = q.new_zeros(batch, heads, blocks, length, dtype=torch.float32)
+        operands = through_fp4(q), through_fp4(k), through_fp4(v, over_tokens=True)
+    out = q.new_empty(q.shape)
+    try:
+        with record_function("attend"), on_device_of(q):
+            _forward[(batch * heads * blocks,)](
+                *(descriptor(x, BLOCK, block_d) for x in operands),
+                *(out, delta, *lists, heads, length, 1 if delta is None else delta.shape[2]),
+                math.log2(math.e) / math.sqrt(head_dim),
+                D=head_dim,
+                BLOCK_D=block_d,
+                FACTOR=float(TWO_LEVEL if two_level else 1),
+                enable_fp_fusion=True,
+                num_warps=8,
+                num_stages=stages,
+            )
+    except triton.OutOfResources as error:
+        raise NotImplementedError(f"{stages} stages need more shared memory than the GPU has") from error
+    return out
+
+
+def effect_of_zeros(out: Tensor, zero_delta_s: bool = False, **arguments: Any) -> dict[str, float]:
+    """How far a result with `zero_delta_s` is from one without."""
+    return {"no_delta_s_max_abs_diff": float((out - fp4_attention(**arguments)).abs().max())} if zero_delta_s else {}

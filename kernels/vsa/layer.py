@@ -1,0 +1,41 @@
+"""Our layer of video sparse attention. Only keys and values are ever laid out in tiles, by the pass that pools them.
+The attention kernel gathers its queries, adds the gated branch, and writes packed rows."""
+
+from torch import Tensor
+from torch.profiler import record_function
+
+from runner.kernels.sparse_attention.checks import check_heads
+from runner.kernels.sparse_attention.triton_forward import Packing, attend
+from runner.kernels.sparse_attention.triton_index import build_index
+from runner.kernels.vsa.triton_pool import pool
+from runner.kernels.vsa.triton_select import select
+from runner.references.video_tiles import Layout, geometry
+
+
+def vsa(
+    q: Tensor, k: Tensor, v: Tensor, gate: Tensor, layout: Layout, sparsity: float = 0.8, *, stages: int | None = None
+) -> Tensor:
+    """q, k, v, gate and the result are [B,L,H,D], in the order that `layout` describes."""
+    check_heads(q, k=k, v=v, gate=gate)
+    (batch, tokens, heads, head_dim), keep = q.shape, layout.keep(sparsity)
+    if tokens != layout.tokens or min(*layout.video, *layout.tile) < 1 or min(layout.prefix, default=0) < 0:
+        raise ValueError(f"{layout} does not describe these {tokens} tokens")
+    if layout.slots not in (64, 128, 256) or layout.tiles * layout.slots > 2**20:
+        raise NotImplementedError("takes tiles of 64, 128 or 256 slots, and up to 2^20 slots")
+    if q.numel() == 0:
+        return q.new_empty(q.shape)
+    tiling = geometry(layout, q.device)
+    with record_function("pool"):
+        keys, values = (q.new_empty(batch, heads, len(tiling.source), head_dim) for _ in range(2))
+        pooled_q, pooled_k, pooled_v = pool(q, tiling), pool(k, tiling, keys), pool(v, tiling, values)
+    with record_function("select"):
+        scores = pooled_q @ pooled_k.mT
+        mask = select(scores, layout.prefix_tiles, keep, head_dim**-0.5)
+        index = build_index(mask, tiling.sizes, layout.slots)
+    with record_function("gate"):
+        packing = Packing(tiling.source, gate.transpose(1, 2), scores @ pooled_v)
+    del scores, mask, pooled_q, pooled_k, pooled_v
+    with record_function("attend"):
+        out = q.new_empty(q.shape)
+        attend(q.transpose(1, 2), keys, values, index, out.transpose(1, 2), packing, stages)
+    return out
