@@ -28,6 +28,9 @@ backends:
   triton:
     _target_: runner.kernels.fmha.triton_forward.attention
     knobs: {block_m: null, block_n: null, block_dv: null, warps: null, stages: null}
+  cute:
+    _target_: runner.kernels.fmha.cute.forward.attention
+    knobs: {p_path: null, pv_width: null, per_head: null, splits: null, warpgroups: null, block_n: null, stages: null}
   eager: runner.references.fmha.attention
   cudnn: runner.kernels.fmha.sdpa.cudnn
   flash: runner.kernels.fmha.sdpa.flash

@@ -2,14 +2,14 @@
 
 import ctypes
 import functools
-import hashlib
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from cuda.bindings import driver, nvrtc
+
+from runner.kernels.common.disk_cache import cached
 
 HEADERS = Path(__file__).parent
 Macros = tuple[tuple[str, object], ...]
@@ -42,19 +42,7 @@ def compile_for_hopper(source: Path, macros: Macros) -> tuple[bytes, str]:
 
 def _cached_cubin(source: Path, macros: Macros) -> bytes:
     texts = [path.read_bytes() for path in (source, *sorted(HEADERS.glob("*.cuh")))]
-    key = hashlib.sha256(repr((texts, macros, _ok(nvrtc.nvrtcVersion()))).encode()).hexdigest()[:24]
-    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernel-runner", f"{key}.cubin")
-    if path.exists():
-        return path.read_bytes()
-    cubin, _ = compile_for_hopper(source, macros)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_bytes(cubin)
-        partial.replace(path)
-    except OSError:  # without a cache, the next process compiles again
-        pass
-    return cubin
+    return cached((texts, macros, _ok(nvrtc.nvrtcVersion())), ".cubin", lambda: compile_for_hopper(source, macros)[0])
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from torch import Tensor
 from runner.kernels.common.layouts import power_of_two, tma_can_read
 from runner.kernels.common.triton_softmax import LN2, absorb
 from runner.kernels.common.triton_tools import descriptor, dot, on_device_of
+from runner.kernels.fmha.checks import check_arguments
 
 
 @triton.jit
@@ -149,28 +150,6 @@ def _padded(size: int) -> int:
     return power_of_two(size, 16)
 
 
-def _check(q: Tensor, k: Tensor, v: Tensor) -> None:
-    if (
-        not q.ndim == k.ndim == v.ndim == 4
-        or k.shape[:3] != v.shape[:3]
-        or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3])
-        or 0 in (k.shape[1], k.shape[3], v.shape[3])
-        or q.shape[1] % k.shape[1]
-    ):
-        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
-        raise ValueError(f"expected q [B,H,T,D], k [B,Hkv,S,D], v [B,Hkv,S,Dv] with Hkv dividing H; got {shapes}")
-    if not q.dtype == k.dtype == v.dtype or not q.device == k.device == v.device:
-        raise ValueError("q, k and v must have one dtype and be on one device")
-    if q.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        raise NotImplementedError(f"takes bf16, fp16 and fp32, not {q.dtype}")
-    if max(q.shape[3], v.shape[3]) > 512:
-        raise NotImplementedError("takes head dims up to 512")
-    if q.shape[2] + k.shape[2] > 2**30:
-        raise NotImplementedError("takes up to 2^30 queries and keys together")
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
-        raise NotImplementedError("has no backward")
-
-
 def attention(
     q: Tensor,
     k: Tensor,
@@ -189,7 +168,7 @@ def attention(
     Returns (out, lse), or (out, row_max, row_sum) when not normalised; the statistics are fp32 [B,H,T], in
     natural logarithms. With `causal`, the last query sees every key. The keyword-only knobs replace the tuned tiling.
     """
-    _check(q, k, v)
+    check_arguments(q, k, v)
     batch, heads, q_len, head_dim = q.shape
     _, kv_heads, kv_len, value_dim = v.shape
     out = q.new_empty(batch, heads, q_len, value_dim)

@@ -1,0 +1,67 @@
+"""The kernel's roles, and the host code that launches it."""
+
+import math
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, cute
+from cutlass.cute.nvgpu import cpasync
+
+from runner.kernels.fmha.cute.buffers import allocate, initialise
+from runner.kernels.fmha.cute.consumer import consume
+from runner.kernels.fmha.cute.producer import Operand, Source, describe, produce
+from runner.kernels.fmha.cute.results import MERGE_THREADS, Results, merge
+from runner.kernels.fmha.cute.schedule import Sizes
+
+
+@cute.kernel
+def forward(
+    q: Source, k: Source, v: Source, results: Results, sizes: Sizes, tiling: cutlass.Constexpr, dtype: cutlass.Constexpr
+) -> None:
+    warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+    buffers = allocate(tiling, dtype)
+    if warp == 0:
+        cpasync.prefetch_descriptor(k.atom)
+        cpasync.prefetch_descriptor(q.atom)
+        cpasync.prefetch_descriptor(v.atom)
+        with cute.arch.elect_one():
+            initialise(buffers, tiling)
+    cute.arch.sync_threads()
+    if warp < 4:
+        if cutlass.const_expr(tiling.warpgroups > 1):
+            cute.arch.setmaxregister_decrease(32 if tiling.warpgroups == 3 else 24)
+        if warp == 0:
+            produce(buffers, q, k, v, sizes, tiling)
+    else:
+        if cutlass.const_expr(tiling.warpgroups > 1):
+            cute.arch.setmaxregister_increase(tiling.registers)
+        consume(buffers, results, sizes, Float32(math.log2(math.e) / math.sqrt(tiling.head_dim)), tiling)
+
+
+@cute.jit
+def launch(
+    tiling: cutlass.Constexpr,
+    dtype: cutlass.Constexpr,
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    results: Results,
+    sizes: Sizes,
+    blocks: Int32,
+    stream: CUstream,
+) -> None:
+    forward(*describe(q, k, v, sizes, tiling, dtype), results, sizes, tiling, dtype).launch(
+        grid=(blocks, 1, 1), block=(128 * (tiling.warpgroups + 1), 1, 1), min_blocks_per_mp=1, stream=stream
+    )
+    if sizes.splits > 1:
+        count = Int32((results.rows * (tiling.value_dim // 4) + MERGE_THREADS - 1) // MERGE_THREADS)
+        merge(results, sizes.splits, tiling.value_dim, dtype).launch(
+            grid=(count, 1, 1), block=(MERGE_THREADS, 1, 1), stream=stream
+        )
+
+
+def examples() -> list[Any]:
+    """Arguments of the right types, for the compiler."""
+    tuples = [kind(*(member(0) for member in kind.__annotations__.values())) for kind in (*[Operand] * 3, Results, Sizes)]
+    return [*tuples, Int32(0), cute.runtime.make_fake_stream()]

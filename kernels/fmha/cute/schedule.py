@@ -1,0 +1,94 @@
+"""Which block does what. A block stays on its SM and works through items, each some units against a range of keys."""
+
+import math
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Int32, cute
+
+from runner.kernels.fmha.cute.tiling import Tiling
+
+CACHED_BYTES = 24 * 2**20  # of keys and values that L2 can keep for all SMs
+FEWEST_TILES = 2  # in one split of the keys
+
+
+class Sizes(NamedTuple):
+    """A sequence is one key head of one batch item."""
+
+    batch: Int32
+    kv_heads: Int32
+    group: Int32
+    q_len: Int32
+    kv_len: Int32
+    reach: Int32  # token t sees the keys below t + reach
+    packs: Int32  # units for each run of tokens
+    blocks: Int32  # items along a sequence's rows
+    section: Int32  # sequences that are worked on together
+    splits: Int32
+    split_tiles: Int32
+    items: Int32
+
+
+class Item(NamedTuple):
+    batch: Int32
+    kv_head: Int32
+    unit: Int32  # the first
+    split: Int32
+    slice: Int32
+    last_tile: Int32  # tiles are visited last to first, so those that need a mask come first
+    tiles: Int32
+    masked_tiles: Int32
+
+
+def plan(tiling: Tiling, dims: tuple[int, ...], causal: bool, processors: int, splits: int | None) -> Sizes:
+    """`dims` are B, Hkv, H / Hkv, T and S. Keys are split only where most SMs would have nothing to do."""
+    batch, kv_heads, group, q_len, kv_len = dims
+    packs, tiles = math.ceil(group / tiling.pack), math.ceil(kv_len / tiling.block_n)
+    blocks = math.ceil(packs * math.ceil(q_len / tiling.tokens) / tiling.units)
+    items = batch * kv_heads * blocks * tiling.slices
+    split_tiles = math.ceil(tiles / (splits or max(1, min(processors // items, tiles // FEWEST_TILES))))
+    splits = math.ceil(tiles / split_tiles)
+    fitting = CACHED_BYTES // (2 * kv_len * (tiling.head_dim + tiling.value_dim))
+    section = min(max(fitting, 1), batch * kv_heads) if causal else 1
+    reach = kv_len - q_len + 1 if causal else kv_len
+    return Sizes(*dims, reach, packs, blocks, section, splits, split_tiles, items * splits)
+
+
+def _place(turn: Int32) -> Int32:
+    """Long items come first, and every other turn runs backwards, which evens out the blocks' loads."""
+    index, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+    return turn * blocks + index + (turn & 1) * (blocks - 1 - 2 * index)
+
+
+def turns(sizes: Sizes) -> Int32:
+    """How many items this block has."""
+    whole = sizes.items // cute.arch.grid_dim()[0]
+    return whole + Int32(_place(whole) < sizes.items)
+
+
+def divide(a: Int32, b: Int32 | int) -> tuple[Int32, Int32]:
+    """divmod for what is not negative, which takes fewer instructions."""
+    quotient = Int32(cutlass.Uint32(a) // cutlass.Uint32(b))
+    return quotient, a - quotient * b
+
+
+def keys_seen(sizes: Sizes, token: Int32) -> Int32:
+    return cutlass.max(cutlass.min(token + sizes.reach, sizes.kv_len), 0)
+
+
+def item_at(turn: Int32, sizes: Sizes, tiling: Tiling) -> Item:
+    rest, slice_ = divide(_place(turn), tiling.slices)
+    rest, split = divide(rest, sizes.splits)
+    section, rest = divide(rest, sizes.section * sizes.blocks)
+    first = section * sizes.section
+    from_end, member = divide(rest, cutlass.min(sizes.section, sizes.batch * sizes.kv_heads - first))
+    batch, kv_head = divide(first + member, sizes.kv_heads)
+    unit = (sizes.blocks - 1 - from_end) * tiling.units
+
+    seen_by_all = keys_seen(sizes, divide(unit, sizes.packs)[0] * tiling.tokens)
+    seen_by_any = keys_seen(sizes, (divide(unit + tiling.units - 1, sizes.packs)[0] + 1) * tiling.tokens - 1)
+    start = split * sizes.split_tiles
+    needed = divide(seen_by_any + tiling.block_n - 1, tiling.block_n)[0] - start
+    tiles = cutlass.max(cutlass.min(needed, sizes.split_tiles), 1)  # rows with no keys get one tile, all masked
+    masked = cutlass.max(cutlass.min(start + tiles - divide(seen_by_all, tiling.block_n)[0], tiles), 1)
+    return Item(batch, kv_head, unit, split, slice_, start + tiles - 1, tiles, masked)

@@ -1,0 +1,95 @@
+"""CuTe DSL's kernels: their own host code runs, linked to a stand-in for CUDA, and the emulator does the rest."""
+
+import contextlib
+import ctypes
+import functools
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import tvm_ffi
+from torch.overrides import TorchFunctionMode
+
+from emulator import TensorMap, launch
+from emulator.launchers import as_hopper
+from emulator.ptx import parse
+from runner.kernels.common import cute_tools
+
+STREAM = 0x5EA
+LINKED = {}
+Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.POINTER(ctypes.c_void_p))
+
+
+def decode(data):
+    """The 128 bytes that describe a tensor of 16-bit elements to TMA."""
+    start, flags, *strides, high = struct.unpack_from("QI4II", data)
+    rank, sizes, box = (flags >> 4 & 7) + 1, struct.unpack_from("5I", data, 32), data[55:60]
+    strides = [2, *((low | (high >> 4 * axis & 15) << 32) << 4 for axis, low in enumerate(strides))]
+    sizes, box = (tuple(n + 1 for n in x[:rank]) for x in (sizes, box))
+    return TensorMap(start, sizes, tuple(strides[:rank]), box, 16 << (flags >> 13 & 3))
+
+
+def _link(function, arguments):
+    code, ptx = cute_tools.compile_for_hopper(function, arguments)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "launch.o").write_bytes(code)
+        sources = ["launch.o", Path(__file__).with_name("cuda_runtime.c"), tvm_ffi.libinfo.find_libtvm_ffi()]
+        subprocess.run(["gcc", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", "launch.so", *sources], cwd=folder, check=True)
+        return ctypes.CDLL(f"{folder}/launch.so"), ptx
+
+
+class Launches(TorchFunctionMode):
+    """The host code is given bare addresses. A kernel may touch each tensor whose address has been asked for."""
+
+    def __init__(self):
+        super().__init__()
+        self.tensors, self.seen, self.loads = [], [], 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.data_ptr:
+            self.tensors.append(args[0])
+        return function(*args, **kwargs or {})
+
+    def load(self, function, constants, examples, sources):
+        if (key := (function, *constants)) not in LINKED:
+            LINKED[key] = _link(function, [*constants, *examples])
+        library, ptx = LINKED[key]
+        host = tvm_ffi.Function.__from_extern_c__(ctypes.cast(library["__tvm_ffi_launch"], ctypes.c_void_p).value)
+        self.loads += 1
+
+        def call(*arguments):
+            pending = []
+
+            @Callback
+            def record(config, name, pointers):
+                *dims, shared_bytes, stream = struct.unpack("6IQP", ctypes.string_at(config, 40))
+                kernel = parse(ptx)[name.decode()]
+                sizes = (kernel.variables[parameter].size for parameter in kernel.parameters)
+                values = [ctypes.string_at(pointers[index], size) for index, size in enumerate(sizes)]
+                self.seen.append(SimpleNamespace(grid=dims[:3], stream=stream, ptx=ptx))
+                pending.append((name.decode(), dims[:3], dims[3], shared_bytes, values))
+                return 0
+
+            ctypes.c_void_p.in_dll(library, "on_launch").value = ctypes.cast(record, ctypes.c_void_p).value
+            host(*arguments)
+            for *shape, values in pending:
+                launch(ptx, *shape, [decode(x) if len(x) == 128 else x for x in values], list(self.tensors))
+
+        return call
+
+
+@contextlib.contextmanager
+def cute_launches(module, processors=4):
+    """For a module that keeps what it loads in `_compiled`."""
+    with (
+        Launches() as launches,
+        as_hopper(processors),
+        mock.patch.object(cute_tools, "load", launches.load),
+        mock.patch.object(module, "_compiled", functools.cache(module._compiled.__wrapped__)),
+        mock.patch("torch.cuda.current_stream", return_value=SimpleNamespace(cuda_stream=STREAM)),
+    ):
+        yield launches
