@@ -9,19 +9,43 @@ errors that are left out come from cuda-bindings asking the driver which functio
 import torch
 
 from runner.kernels.dsa_index.scores import index_scores
+from runner.kernels.fmha.cute.forward import attention as cute_attention
 from runner.kernels.fmha.triton_forward import attention
+from runner.kernels.fp4_attention.triton_forward import fp4_attention
+from runner.kernels.mamba3_mimo.tilelang_forward import mamba3_mimo
 from runner.kernels.modulate.triton_rows import chain
 from runner.kernels.nvfp4.triton_linear import decode
 from runner.kernels.nvfp4.triton_quantize import quantize
 from runner.kernels.qknorm_rope.triton_rope import qknorm_rope
+from runner.kernels.sparse_attention.triton_forward import sparse_attention
 from runner.kernels.swiglu.triton_swiglu import swiglu
+from runner.kernels.vsa.layer import vsa
 from runner.references import dsa_index, fmha, modulate
+from runner.references import mamba3_mimo as mamba
 from runner.references import qknorm_rope as rope
+from runner.references import sparse_attention as sparse
+from runner.references import vsa as video
 
 BF16, GPU = torch.bfloat16, torch.device("cuda")
 
 for head_dim, causal in ((128, True), (512, False), (67, True)):
     attention(*fmha.inputs(2, 4, 2, 77, 203, head_dim, BF16, GPU).values(), causal)
+for head_dim, q_len, p_path in ((64, 77, "shared"), (128, 1, None), (200, 77, None), (512, 77, None)):
+    for splits in (1, 3):
+        cute_attention(
+            *fmha.inputs(2, 6, 2, q_len, 403, head_dim, BF16, GPU).values(), True, splits=splits, p_path=p_path
+        )
+
+for tile in (64, 256):
+    sizes = (2, [70, 9], 5, 6, 7, tile, 2, 48, BF16, GPU)
+    tiled = sparse.inputs(*sizes)
+    sparse_attention(**tiled)
+    fp4_attention(**tiled, smooth_q="block")
+    vsa(**video.inputs(*sizes))
+fp4_attention(*fmha.inputs(2, 2, 2, 203, 203, 128, BF16, GPU).values())
+
+layer = mamba.inputs(2, 141, 4, 2, 64, 36, 3, 4, GPU)
+mamba3_mimo(**{name: x if name in ("angles", "adt", "dt", "trap") else x.to(BF16) for name, x in layer.items()})
 
 for heads, dtype, ranges in ((3, BF16, "none"), (8, BF16, "packed"), (64, dsa_index.FP8, "causal")):
     index_scores(**dsa_index.inputs(2, 267, 333, heads, 48, dtype, GPU, ranges))

@@ -64,6 +64,16 @@ def _rows(q: Tensor, k: Tensor, v: Tensor, diagonal: int | None, normalize: bool
     return {"out": (out / divisor[..., None]).to(v.dtype), "lse": row_max + divisor.log()}
 
 
+def ranges(q: Tensor, k: Tensor, v: Tensor, out: Tensor, causal: bool = False, **outputs: Tensor) -> dict[str, float]:
+    """The range of a result beside the true one, and its first row's LSE if it has statistics."""
+    true = reference(q.double(), k.double(), v.double(), causal, normalize="row_sum" not in outputs)["out"]
+    figures = {"out_min": out.min(), "out_max": out.max(), "true_min": true.min(), "true_max": true.max()}
+    lse = outputs["row_max"] + outputs["row_sum"].log() if "row_sum" in outputs else outputs.get("lse")
+    if lse is not None:
+        figures |= {"lse": lse[0, 0, 0], "exp_lse": lse[0, 0, 0].double().exp()}
+    return {name: float(value) for name, value in figures.items()}
+
+
 def cost(
     batch: int,
     heads: int,

@@ -4,7 +4,7 @@ import time
 
 import pytest
 import torch
-from harness import QUICK, TOY, normal, run, trial
+from harness import QUICK, ROOT, TOY, normal, run, trial
 from test_planning import column, plan
 from torch.profiler import record_function
 
@@ -99,6 +99,22 @@ def test_stacks_do_not_choose_between_different_problems(declare, tmp_path):
     folder = declare("parts: {only: {backend: add}}\nstacks: {all: {backends: ['*']}}")
     done = run(tmp_path, *TOY, "--config-dir", folder, "experiment=mine", "seed=1,2", "-m")
     assert done.code == 0 and "sum of parts" not in done.out
+
+
+def test_the_headline_covers_every_kernel_and_splits_by_kernel():
+    kernels = {path.stem for path in (ROOT / "conf" / "kernel").glob("*.yaml")}
+    shares = [case.id for name in kernels for case in plan("experiment=headline", f"kernel={name}")]
+    whole = plan("experiment=headline")
+    assert {case.head["kernel"] for case in whole} == kernels and len(shares) == len(whole)
+
+
+def test_a_backend_adds_metrics_from_its_knobs(device):
+    def metrics(outputs, values):
+        return {"shifted": outputs["out"].numel() + values["offset"]}
+
+    backend = {"knobs": {"offset": 5}, "metrics": metrics}
+    record = trial(lambda x, offset: x + 1, normal(device, torch.float32, 64), lambda x: x + 1, device, backend=backend)
+    assert record["metrics"] == {"shifted": 69}
 
 
 def test_each_marked_stage_is_timed(device):

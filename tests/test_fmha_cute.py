@@ -8,7 +8,7 @@ import pytest
 import torch
 from attention_cases import BF16, CPU, FP16, failures, widened
 from fmha_cases import CASES, CAUSAL, RAW, check
-from harness import QUICK, run
+from harness import FIXTURES, ROOT, run
 from hopper import assemble
 from test_planning import plan
 
@@ -146,6 +146,23 @@ def test_a_second_process_would_load_from_disk(tmp_path, monkeypatch):
     assert callable(load(tiling, BF16))
     with pytest.raises(NameError):
         load(tiling, FP16)
+
+
+@needs_gcc
+def test_the_p_path_experiment_emulated(tmp_path):
+    emulated = [f"backend._target_={FIXTURES}/emulated_cute.py:attention", "backend.devices=[cpu]", "device=cpu"]
+    typed = ["experiment=fmha_p_path", "shape=hd64", "kernel.normalize=false", "timer=none", "-m"]
+    done = run(tmp_path, *typed, *emulated, PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}")
+    assert [(x["status"], x["knobs"]["p_path"]) for x in done.records] == [("pass", "registers"), ("pass", "shared")]
+    figures = done.records[0]["metrics"]
+    assert figures["out_max"] == pytest.approx(figures["true_max"], rel=0.01) and "cosine 0.99999" in done.out
+    assert figures["exp_lse"] == pytest.approx(math.exp(figures["lse"])) and 4 < figures["lse"] < 7
+
+
+def test_the_multihead_experiment():
+    heads = [case.head for case in plan("experiment=fmha_multihead")]
+    found = [(head["dims"]["heads"], head["dims"]["batch"], head["knobs"]["per_head"]) for head in heads]
+    assert found == [(*sizes, apart) for sizes in ((1, 1), (2, 1), (8, 2)) for apart in (False, True)]
 
 
 @pytest.mark.gpu

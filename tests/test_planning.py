@@ -43,7 +43,7 @@ def refusal(capsys, tmp_path, monkeypatch):
 def test_axes_left_out_take_the_kernels_defaults():
     cases = plan("kernel=fmha")
     assert {(case.head["shape"], case.head["dtype"]) for case in cases} == {("hd128", "bf16")}
-    assert column(cases, "backend")[:3] == ["triton", "eager", "cudnn"] and len(cases) == 8
+    assert column(cases, "backend")[:3] == ["triton", "cute", "eager"] and len(cases) == 9
 
 
 def test_pairs_that_do_not_apply_are_dropped():
@@ -239,7 +239,7 @@ def test_help_cfg_and_info(capsys):
 
 
 def test_a_dry_run_of_1000_cases_needs_no_torch_and_writes_nothing(tmp_path):
-    arguments = ["kernel=fmha", "-m", "shape.kv_len=range(1,126)", "--dry-run"]
+    arguments = ["kernel=fmha", "-m", "shape.kv_len=range(1,126)", "backend=glob(*,exclude=cute)", "--dry-run"]
     script = f"import sys, runner.cli; assert runner.cli.main({arguments}) == 0; assert 'torch' not in sys.modules"
     out = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment(), text=True)
     assert out.splitlines()[-1] == "1000 cases" and not list(tmp_path.iterdir())

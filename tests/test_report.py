@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 import shutil
 
@@ -80,6 +81,21 @@ def test_the_page(browser, sweep):
     assert browser.title == "Kernel report" and not texts(browser, "a")
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
     assert [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"] == []
+
+
+def test_a_stacked_bar(browser, tmp_path):
+    store(tmp_path, record(100, size=1), record(300, size=2), record(500, size=2, backend=HOSTILE))
+    parts = [
+        {"name": "first", "times": 2, "cases": {"ours": ["ours-1"]}},
+        {"name": "second", "times": 1, "cases": {"ours": ["ours-2"], "theirs": [f"{HOSTILE}-2"]}},
+    ]
+    manifest = {"name": "sweep", "breakdown": {"stacks": ["ours", "theirs"], "parts": parts}}
+    (tmp_path / "sweep.json").write_text(json.dumps(manifest))
+    assert main(["report", str(tmp_path)]) == 0
+    browser.get((tmp_path / "report.html").as_uri())
+    assert wait_until(lambda: texts(browser, "#breakdown-0 .legendtext"), 20) == ["first ×2", "second"]
+    assert texts(browser, "#breakdown-0 tr:last-child td") == ["sum of parts", "500 µs", "500 µs"]
+    assert "a sum of parts" in texts(browser, "#breakdown-0 h2")[0] and browser.title == "Kernel report"
 
 
 def test_5000_cases_from_two_sweeps(browser, tmp_path):

@@ -109,11 +109,12 @@ def test_densities():
 
 
 def test_correlated_tokens_make_neighbouring_tiles_agree():
-    def blocks(correlated):
-        values = sparse_attention.inputs(1, [], 16, 16, 24, 64, 1, 32, BF16, CPU, correlated=correlated)
-        return sparse_attention.metrics(values["q"], values["mask"], values["sizes"])["q128_k128"]
+    def shares(correlated):
+        values = sparse_attention.inputs(1, [256, 414], 37, 15, 26, 64, 2, 128, BF16, CPU, correlated=correlated)
+        found = sparse_attention.metrics(values["q"], values["mask"], values["sizes"])
+        return [found[name] for name in ("q64_k64", "q128_k64", "q64_k128", "q128_k128")]
 
-    assert blocks(True) < 0.45 < 0.55 < blocks(False)
+    assert shares(True) == pytest.approx([0.258, 0.333, 0.337, 0.427], abs=0.01) and shares(False)[3] > 0.55
 
 
 def test_fp4_rounding_is_the_formats():

@@ -123,8 +123,12 @@ def cost_of(config: Tree) -> dict[str, float]:
     return cost if describes_this_mode else {}
 
 
-def _metrics(node: Tree | str | None) -> Callable[[Outputs, Values], Mapping[str, float]] | None:
-    return (lambda outputs, values: call_with(load(node), values | outputs, {})) if node else None
+def _metrics(node: Tree | str | None, options: Tree) -> Callable[[Outputs, Values], Mapping[str, float]] | None:
+    def call(outputs: Outputs, values: Values) -> Mapping[str, float]:
+        given = values | outputs
+        return call_with(load(node or ""), given, {name: x for name, x in options.items() if name not in given})
+
+    return call if node else None
 
 
 def operator_of(config: Tree, device: torch.device, dims: Tree | None = None) -> Operator:
@@ -138,7 +142,7 @@ def operator_of(config: Tree, device: torch.device, dims: Tree | None = None) ->
         reference=load(kernel["reference"]),
         dtype=dtype,
         oracle=kernel["oracle"] and load(kernel["oracle"]),
-        metrics=_metrics(kernel["metrics"]),
+        metrics=_metrics(kernel["metrics"], kernel["options"]),
         precision=torch_dtype(kernel["precision"]),
         # An option that the input maker takes is its to turn into inputs.
         options={name: value for name, value in kernel["options"].items() if name not in parameters(maker)},
@@ -168,5 +172,5 @@ def backend_of(node: Tree) -> Backend:
         cast=node["cast"],
         adapt_inputs=late("adapt_inputs"),
         adapt_outputs=late("adapt_outputs"),
-        metrics=_metrics(node.get("metrics")),  # a config that an earlier release froze for SLURM has none
+        metrics=_metrics(node.get("metrics"), {}),  # a config that an earlier release froze for SLURM has none
     )

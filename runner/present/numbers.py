@@ -62,6 +62,8 @@ def extras(record: Record, fields: Sequence[str]) -> str:
         if key == "outputs":
             for kind in ("rel_l2", "max_rel"):
                 parts.append(f"{kind}: " + ", ".join(f"{name} {error(x[kind])}" for name, x in record[key].items()))
+        elif key == "cosine":
+            parts.append(f"cosine {record[key]:.6f}")
         else:
             parts.append(_spelled(record[key] if key == "metrics" else {key: record[key]}))
     return "; ".join(parts)

@@ -38,7 +38,9 @@ def _link(function, arguments):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "launch.o").write_bytes(code)
         sources = ["launch.o", Path(__file__).with_name("cuda_runtime.c"), tvm_ffi.libinfo.find_libtvm_ffi()]
-        subprocess.run(["gcc", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", "launch.so", *sources], cwd=folder, check=True)
+        subprocess.run(
+            ["gcc", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", "launch.so", *sources], cwd=folder, check=True
+        )
         return ctypes.CDLL(f"{folder}/launch.so"), ptx
 
 

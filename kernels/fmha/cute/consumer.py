@@ -4,7 +4,6 @@ A step starts the next tile's Q·Kᵀ and the last tile's P·V together, and doe
 Warpgroups take turns to start their pair, so one's softmax also falls under another's multiplies.
 """
 
-from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Float32, Int32, cute
@@ -13,7 +12,7 @@ from cutlass.utils import hopper_helpers
 
 from runner.kernels.fmha.cute import softmax
 from runner.kernels.fmha.cute.buffers import Buffers, Ring
-from runner.kernels.fmha.cute.results import Results, store
+from runner.kernels.fmha.cute.results import Results, pair, store
 from runner.kernels.fmha.cute.schedule import Item, Sizes, divide, item_at, keys_seen, turns
 from runner.kernels.fmha.cute.tiling import ROWS, Tiling
 
@@ -37,7 +36,9 @@ class Worker:
         self.k = qk.make_fragment_B(qk.partition_B(buffers.k.tiles))
         self.v = pv.make_fragment_B(pv.partition_B(buffers.v.tiles))
         if buffers.p is None:
-            self.p = cute.make_rmem_tensor(self.pv.partition_shape_A((ROWS, tiling.block_n)), self.dtype)
+            self.pairs = cute.make_rmem_tensor(tiling.block_n // 4, Int32)
+            shape = self.pv.partition_shape_A((ROWS, tiling.block_n))
+            self.p = cute.make_tensor(cute.recast_ptr(self.pairs.iterator, dtype=self.dtype), shape)
         else:
             self.p = pv.make_fragment_A(pv.partition_A(buffers.p))[None, None, None, self.number]
         self.acc = cute.make_rmem_tensor(self.pv.partition_shape_C((ROWS, tiling.columns)), Float32)
@@ -71,7 +72,10 @@ class Worker:
     def weigh(self, scores: cute.Tensor, count: Int32, seen: list[Int32] | None, is_first: bool) -> None:
         self.buffers.k.release(count)
         if (halves := self.buffers.scores) is not None:  # a buffer is reused two barriers later
-            flat, other = cute.make_tensor(scores.iterator, cute.size(scores)), cute.make_rmem_tensor(cute.size(scores), Float32)
+            flat, other = (
+                cute.make_tensor(scores.iterator, cute.size(scores)),
+                cute.make_rmem_tensor(cute.size(scores), Float32),
+            )
             cute.autovec_copy(flat, halves[None, self.thread, self.half, count & 1])
             cute.arch.barrier(barrier_id=PAIR, number_of_threads=256)
             cute.autovec_copy(halves[None, self.thread, 1 - self.half, count & 1], other)
@@ -83,7 +87,8 @@ class Worker:
     def hand_over(self, weights: cute.Tensor) -> None:
         """To the second multiply. An accumulator's elements are in the order that an operand in registers has."""
         if self.buffers.p is None:
-            cute.make_tensor(self.p.iterator, weights.layout).store(weights.load().to(self.dtype))
+            for index in range(cute.size(self.pairs)):
+                self.pairs[index] = pair(weights[2 * index], weights[2 * index + 1], self.dtype)
             return
         narrow = cute.make_rmem_tensor(weights.shape, self.dtype)
         narrow.store(weights.load().to(self.dtype))

@@ -30,7 +30,7 @@ def forward(
     cute.arch.sync_threads()
     if warp < 4:
         if cutlass.const_expr(tiling.warpgroups > 1):
-            cute.arch.setmaxregister_decrease(32 if tiling.warpgroups == 3 else 24)
+            cute.arch.setmaxregister_decrease(tiling.loading_registers)
         if warp == 0:
             produce(buffers, q, k, v, sizes, tiling)
     else:
@@ -63,5 +63,7 @@ def launch(
 
 def examples() -> list[Any]:
     """Arguments of the right types, for the compiler."""
-    tuples = [kind(*(member(0) for member in kind.__annotations__.values())) for kind in (*[Operand] * 3, Results, Sizes)]
+    tuples = [
+        kind(*(member(0) for member in kind.__annotations__.values())) for kind in (*[Operand] * 3, Results, Sizes)
+    ]
     return [*tuples, Int32(0), cute.runtime.make_fake_stream()]

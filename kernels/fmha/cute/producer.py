@@ -26,7 +26,11 @@ class Source(NamedTuple):
 
 
 def _boxes(tiling: Tiling) -> list[tuple[Any, int]]:
-    return [((tiling.pack, tiling.tokens), tiling.depth), (tiling.block_n, tiling.depth), (tiling.columns, tiling.block_n)]
+    return [
+        ((tiling.pack, tiling.tokens), tiling.depth),
+        (tiling.block_n, tiling.depth),
+        (tiling.columns, tiling.block_n),
+    ]
 
 
 def describe(q: Operand, k: Operand, v: Operand, sizes: Sizes, tiling: Tiling, dtype: Any) -> tuple[Source, ...]:

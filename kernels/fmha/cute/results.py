@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
+from cutlass._mlir.dialects import llvm
 
 from runner.kernels.fmha.cute.schedule import Item, Sizes
 from runner.kernels.fmha.cute.softmax import Running, across_row, choose, exp2, finite, row_of
@@ -39,10 +40,10 @@ def _vector(values: list[Any], dtype: Any) -> cute.Tensor:
     return vector
 
 
-def _narrowed(values: list[Float32], dtype: Any) -> cute.Tensor:
-    narrow = cute.make_rmem_tensor(len(values), dtype)
-    narrow.store(_vector(values, Float32).load().to(dtype))
-    return narrow
+def pair(low: Float32, high: Float32, dtype: Any) -> Int32:
+    """Two 16-bit numbers in a register. Left to itself, the compiler sometimes parts them and joins them again."""
+    code = f"cvt.rn.{'bf16' if dtype is cutlass.BFloat16 else 'f16'}x2.f32 $0, $1, $2;"
+    return Int32(llvm.inline_asm(Int32.mlir_type, [high.ir_value(), low.ir_value()], code, "=r,f,f"))
 
 
 @cute.jit
@@ -77,13 +78,19 @@ def _inside(column: Int32, tiling: Tiling) -> cutlass.Boolean | bool:
 
 
 def _final_row(
-    values: list[Float32], row: Int64, column: Int32, wanted: cutlass.Boolean, results: Results, tiling: Tiling, dtype: Any
+    values: list[Float32],
+    row: Int64,
+    column: Int32,
+    wanted: cutlass.Boolean,
+    results: Results,
+    tiling: Tiling,
+    dtype: Any,
 ) -> None:
     """Lanes swap pairs of columns until each has 16 bytes in a run."""
-    words = cute.recast_tensor(_narrowed(values, dtype), Int32)
-    for start in range(0, len(values) // 2, 4):
+    words = [pair(low, high, dtype) for low, high in zip(values[0::2], values[1::2], strict=True)]
+    for start in range(0, len(words), 4):
         own = column + 8 * start + cute.arch.lane_idx() % 4 * 8
-        run = _vector(_transposed([words[start + index] for index in range(4)]), Int32)
+        run = _vector(_transposed(words[start : start + 4]), Int32)
         _put(_at(results.out, Int32, row * (tiling.value_dim // 2) + (own >> 1), 4), run, wanted & _inside(own, tiling))
 
 
@@ -92,8 +99,8 @@ def _partial_row(
 ) -> None:
     for start in range(0, len(values), 2):
         own = column + 4 * start + cute.arch.lane_idx() % 4 * 2
-        pair = _vector(values[start : start + 2], Float32)
-        _put(_at(results.partial, Float32, row * tiling.value_dim + own, 2), pair, wanted & _inside(own, tiling))
+        two = _vector(values[start : start + 2], Float32)
+        _put(_at(results.partial, Float32, row * tiling.value_dim + own, 2), two, wanted & _inside(own, tiling))
 
 
 @cute.jit

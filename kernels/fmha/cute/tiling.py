@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from runner.kernels.common.layouts import power_of_two
 
 ROWS = 64  # of one warpgroup's multiply
-SHARED_BYTES = 227 * 1024 - 1024  # less the barriers, which the buffers' alignment rounds up
+SHARED_BYTES = 225 * 1024  # an SM has 227 KiB, but barriers and alignment take some
 P_PATHS = ("registers", "shared")
 
 
@@ -60,12 +60,18 @@ class Tiling:
     @property
     def shared_bytes(self) -> int:
         per_row = 2 * self.depth + self.block_n * (2 * (self.p_path == "shared") + 8 * (self.halves - 1))
-        return self.warpgroups * ROWS * per_row + 2 * self.stages * self.block_n * self.halves * (self.depth + self.columns)
+        return self.warpgroups * ROWS * per_row + 2 * self.stages * self.block_n * self.halves * (
+            self.depth + self.columns
+        )
 
     @property
     def registers(self) -> int:
         """For each computing thread, once the loading warpgroup has given up its own."""
-        return 160 if self.warpgroups == 3 else 240
+        return 160 if self.warpgroups == 3 else 240 if self.halves == 1 else 232
+
+    @property
+    def loading_registers(self) -> int:
+        return 32 if self.warpgroups == 3 else 24 if self.halves == 1 else 40
 
     @property
     def fits(self) -> bool:
