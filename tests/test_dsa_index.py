@@ -83,6 +83,16 @@ def test_cuda_compiles_for_hopper_with_its_multiplies_overlapped(dtype, h, range
     assert cubin.startswith(b"\x7fELF") and "serialized" not in report and "ignored" not in report
 
 
+def test_a_cubin_is_compiled_once(tmp_path, monkeypatch):
+    nvrtc = pytest.importorskip("runner.kernels.common.nvrtc")
+    from runner.kernels.dsa_index.cuda_forward import SOURCE, macros_for
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cubin = nvrtc._cached_cubin(SOURCE, macros := macros_for(torch.bfloat16, 8, 128, False))
+    monkeypatch.delattr(nvrtc, "compile_for_hopper")
+    assert cubin.startswith(b"\x7fELF") and nvrtc._cached_cubin(SOURCE, macros) == cubin
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [

@@ -52,6 +52,7 @@ def build_index(mask: Tensor, sizes: Tensor, slots: int) -> Index:
             *(mask.contiguous().view(torch.uint8), sizes, lists, counts, len(sizes)),
             PER_TILE=slots // 64,
             BLOCK=block,
+            enable_fp_fusion=True,
             num_warps=4 if block <= 4096 else 16,
         )
     is_short = counts[:, 1] * 4 < parts * 3

@@ -50,5 +50,6 @@ def pool(x: Tensor, geometry: Geometry, tiled: Tensor | None = None) -> Tensor:
             D=head_dim,
             BLOCK_D=power_of_two(head_dim),
             SLOTS=len(geometry.source) // tiles,
+            enable_fp_fusion=True,
         )
     return means

@@ -46,6 +46,7 @@ def select(scores: Tensor, prefix: int, keep: int, scale: float) -> Tensor:
         _select[(scores.shape[:3].numel(),)](
             *(scores, mask.view(torch.uint8), scores.shape[3], prefix, keep, scale),
             BLOCK=block,
+            enable_fp_fusion=True,
             num_warps=max(1, block // 1024),  # within one warp, a sum needs no barrier
         )
     return mask

@@ -4,7 +4,6 @@ A step starts the next tile's Q·Kᵀ and the last tile's P·V together, and doe
 Warpgroups take turns to start their pair, so one's softmax also falls under another's multiplies.
 """
 
-
 import cutlass
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup

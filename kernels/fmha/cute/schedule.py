@@ -51,7 +51,9 @@ def plan(tiling: Tiling, dims: tuple[int, ...], causal: bool, processors: int, s
     fitting = CACHED_BYTES // (2 * kv_len * (tiling.head_dim + tiling.value_dim))
     section = min(max(fitting, 1), batch * kv_heads) if causal else 1
     reach = kv_len - q_len + 1 if causal else kv_len
-    return Sizes(batch, kv_heads, group, q_len, kv_len, reach, packs, blocks, section, splits, split_tiles, items * splits)
+    return Sizes(
+        batch, kv_heads, group, q_len, kv_len, reach, packs, blocks, section, splits, split_tiles, items * splits
+    )
 
 
 def _place(turn: Int32) -> Int32:
