@@ -57,6 +57,8 @@ def _rows(q: Tensor, k: Tensor, v: Tensor, diagonal: int | None, normalize: bool
     empty = row_max == -math.inf
     weights = (scores - row_max.masked_fill(empty, 0)[..., None]).exp()
     row_sum = weights.sum(-1)
+    if v.is_cpu and v.itemsize == 2:  # without 16-bit matrix units, torch is ten times as fast on columns
+        v = v.mT.contiguous().mT
     out = (weights.to(v.dtype).view(batch, kv_heads, -1, keys) @ v).view(batch, heads, rows, -1)
     if not normalize:
         return {"out": out, "row_max": row_max, "row_sum": row_sum}
