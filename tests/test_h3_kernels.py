@@ -1,7 +1,11 @@
+import contextlib
+
 import pytest
 import torch
+from attention_cases import failures, widened
 from harness import QUICK, run
 from hopper import compiling_for_hopper, interpret
+from test_planning import plan
 
 pytest.importorskip("triton")
 import h3_cases as cases
@@ -75,3 +79,15 @@ def test_flashinfers_quantiser_forced_onto_hopper_is_wrong(tmp_path):
         tmp_path, "kernel=nvfp4_quantize", "shape=tiny", "backend=flashinfer", "backend.min_sm=100,90", "-m", *QUICK
     )
     assert [record["status"] for record in done.records] == ["unsupported", "wrong"]
+
+
+@pytest.mark.parametrize("block_h", [1, 8])
+def test_rope_takes_its_heads_for_each_pass_as_a_knob(device, block_h):
+    kernel = pytest.importorskip("runner.kernels.qknorm_rope.triton_rope")
+    from emulator.launchers import triton_launches
+
+    (case,) = plan("kernel=qknorm_rope", "shape=tiny", "shape.tokens=3", "backend=triton", f"backend.block_h={block_h}")
+    values = qknorm_rope.inputs(**case.head["dims"], dtype=torch.bfloat16, device=device)
+    with contextlib.nullcontext() if device.type == "cuda" else triton_launches():
+        out = kernel.qknorm_rope(**values, **case.head["knobs"], warps=1)
+    assert not failures(out, qknorm_rope.qknorm_rope(**values), qknorm_rope.qknorm_rope(**widened(values)))

@@ -18,7 +18,7 @@ dtypes: [bf16, fp16, fp32]
 backends:
   triton:
     _target_: runner.kernels.qknorm_rope.triton_rope.qknorm_rope
-    knobs: {passes: null, warps: null}
+    knobs: {block_h: null, passes: null, warps: null}
   eager: runner.references.qknorm_rope.qknorm_rope
   compile:
     knobs: {formula: runner.references.qknorm_rope.qknorm_rope}

@@ -66,7 +66,15 @@ def _norm_and_rotate(
 
 
 def qknorm_rope(
-    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float = 1e-6, *, passes: int = 2, warps: int = 2
+    x: Tensor,
+    weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-6,
+    *,
+    block_h: int | None = None,
+    passes: int = 2,
+    warps: int = 2,
 ) -> Tensor:
     """n = rms(x) · weight for each head of x [B,L,H,D]; channels c and c + R/2 then rotate by cos and sin [L,R]."""
     if x.ndim != 4 or cos.ndim != 2 or cos.shape[1] % 2 or cos.shape[1] > x.shape[3]:
@@ -76,7 +84,7 @@ def qknorm_rope(
     (batch, tokens, heads, head_dim), half = x.shape, cos.shape[1] // 2
     expect(x, weight=(weight, (head_dim,)), cos=(cos, (tokens, 2 * half)), sin=(sin, (tokens, 2 * half)))
     block_d = power_of_two(head_dim)
-    block_h = max(warps * 32 * 8 // block_d, 1)  # a pass gives each thread 8 channels
+    block_h = block_h or max(warps * 32 * 8 // block_d, 1)  # a pass gives each thread 8 channels
     passes = max(min(passes, triton.cdiv(heads, block_h)), 1)
     programs = batch * tokens * triton.cdiv(heads, block_h * passes)
     if head_dim > 1024 or programs >= 2**31:
