@@ -12,6 +12,7 @@ from runner.kernels.dsa_index.scores import index_scores
 from runner.kernels.fmha.cute.forward import attention as cute_attention
 from runner.kernels.fmha.triton_forward import attention
 from runner.kernels.fp4_attention.triton_forward import fp4_attention
+from runner.kernels.mamba3_mimo.checks import SCHEDULE
 from runner.kernels.mamba3_mimo.tilelang_forward import mamba3_mimo
 from runner.kernels.modulate.triton_rows import chain
 from runner.kernels.nvfp4.triton_linear import decode
@@ -45,7 +46,7 @@ for tile in (64, 256):
 fp4_attention(*fmha.inputs(2, 2, 2, 203, 203, 128, BF16, GPU).values())
 
 layer = mamba.inputs(2, 141, 4, 2, 64, 36, 3, 4, GPU)
-mamba3_mimo(**{name: x if name in ("angles", "adt", "dt", "trap") else x.to(BF16) for name, x in layer.items()})
+mamba3_mimo(**{name: x if name in SCHEDULE else x.to(BF16) for name, x in layer.items()})
 
 for heads, dtype, ranges in ((3, BF16, "none"), (8, BF16, "packed"), (64, dsa_index.FP8, "causal")):
     index_scores(**dsa_index.inputs(2, 267, 333, heads, 48, dtype, GPU, ranges))

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from runner.references import quadrants, sparse_attention, video_tiles
+from runner.references import nvfp4, quadrants, sparse_attention, video_tiles
 from runner.references.quadrants import BLOCK
 from runner.references.video_tiles import Layout
 
-TWO_LEVEL = 448 * 6
+TWO_LEVEL = nvfp4.LARGEST
 SCORES_PER_PIECE = 2**26
 PATTERNS = ("dense", "padded", "sparse")
 SMOOTHINGS = ("none", "block", "all")

@@ -71,10 +71,8 @@ def test_past_two_to_the_31(gpu):
 
 
 @pytest.mark.gpu
-def test_flashinfers_quantiser_forced_onto_hopper_is_wrong(tmp_path):
+def test_flashinfers_quantiser_forced_onto_hopper_is_wrong(hopper, tmp_path):
     pytest.importorskip("flashinfer")
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
     done = run(
         tmp_path, "kernel=nvfp4_quantize", "shape=tiny", "backend=flashinfer", "backend.min_sm=100,90", "-m", *QUICK
     )

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from attention_cases import failures, widened
 from harness import QUICK, run, trial
 from hopper import needs_nvcc
 from test_planning import plan
@@ -10,7 +11,6 @@ from torch.nn.functional import silu
 
 from runner.kernels.mamba3_mimo import upstream
 from runner.kernels.mamba3_mimo.checks import SCHEDULE
-from runner.measure.accuracy import Truth
 from runner.measure.spec import Recipe
 from runner.references import mamba3_mimo as mamba
 
@@ -37,10 +37,6 @@ CASES = [
 
 def draw(sizes, dtype, device=CPU, **options):
     return {name: x if name in SCHEDULE else x.to(dtype) for name, x in mamba.inputs(*sizes, device, **options).items()}
-
-
-def widened(values):
-    return {name: x.double() for name, x in values.items()}
 
 
 def recurrence(q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z=None, mimo_z=None, D=None):
@@ -171,11 +167,9 @@ def test_tilelang_emulated(ours, case):
     torch.manual_seed(0)
     values = draw(sizes, dtype, **options)
     values["angles"] = values["angles"][:, :, :1].expand_as(values["angles"])  # as real layers share them
-    truth = Truth(mamba.chunked(**widened(values)), dtype)
-    truth.calibrate(truth.errors(mamba.chunked(**values)), 1)
     with tilelang_launches():
-        errors = truth.errors(ours(**values, **keywords))
-    assert truth.accepts(errors), (errors, truth.limits)
+        result = ours(**values, **keywords)
+    assert not failures(result, mamba.chunked(**values), mamba.chunked(**widened(values)))
 
 
 @pytest.mark.parametrize("name", ["s512", "s2048_h32", "s2048_r1", "s2048_b16"])

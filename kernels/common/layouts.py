@@ -16,6 +16,11 @@ def tma_can_read(x: Tensor) -> bool:
     return x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(s > 0 and s * x.itemsize % 16 == 0 for s in outer)
 
 
+def tma_strides(x: Tensor) -> list[int]:
+    """Of all axes but the last. An axis of one element may have any stride, and TMA wants a multiple of 16 bytes."""
+    return [stride if size > 1 else 16 for size, stride in zip(x.shape[:-1], x.stride()[:-1], strict=True)]
+
+
 def for_tma(x: Tensor) -> Tensor:
     """`x`, or a copy if TMA cannot read it. Its rows must be multiples of 16 bytes."""
     return x if tma_can_read(x) else x.new_empty(x.shape).copy_(x)

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from runner.kernels.common.layouts import tma_strides
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -31,5 +33,4 @@ def on_device_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
 
 def descriptor(x: torch.Tensor, height: int, width: int) -> TensorDescriptor:
     """For TMA to read tiles of one head of [B,H,L,D]."""
-    strides = [stride if size > 1 else 16 for size, stride in zip(x.shape[:3], x.stride()[:3], strict=True)]
-    return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, 1, height, width])
+    return TensorDescriptor(x, list(x.shape), [*tma_strides(x), 1], [1, 1, height, width])

@@ -26,12 +26,7 @@ class _Problem(ctypes.Structure):
 
 def macros_for(dtype: torch.dtype, h: int, d: int, has_ranges: bool) -> Macros:
     steps = -(-d * dtype.itemsize // 32)
-    sizes = {
-        "ELEMENT_BYTES": dtype.itemsize,
-        "STEPS": steps,
-        "HEADS": power_of_two(h),
-        "STAGES": STAGES,
-    }
+    sizes = {"ELEMENT_BYTES": dtype.itemsize, "STEPS": steps, "HEADS": power_of_two(h), "STAGES": STAGES}
     return (("ELEMENT", ELEMENTS[dtype]), ("RANGES", int(has_ranges)), *sizes.items())
 
 

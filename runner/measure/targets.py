@@ -124,11 +124,14 @@ def cost_of(config: Tree) -> dict[str, float]:
 
 
 def _metrics(node: Tree | str | None, options: Tree) -> Callable[[Outputs, Values], Mapping[str, float]] | None:
+    if not node:
+        return None
+
     def call(outputs: Outputs, values: Values) -> Mapping[str, float]:
         given = values | outputs
-        return call_with(load(node or ""), given, {name: x for name, x in options.items() if name not in given})
+        return call_with(load(node), given, {name: x for name, x in options.items() if name not in given})
 
-    return call if node else None
+    return call
 
 
 def operator_of(config: Tree, device: torch.device, dims: Tree | None = None) -> Operator:

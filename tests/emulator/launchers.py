@@ -10,6 +10,7 @@ import torch
 from hopper import compiling_for_hopper
 
 from emulator import TensorMap, launch
+from runner.kernels.common.layouts import tma_strides
 
 
 @contextlib.contextmanager
@@ -101,8 +102,7 @@ def nvrtc_launches(module):
         if not hasattr(item, "box"):
             return bytes(item)
         x = item.tensor
-        strides = [stride if size > 1 else 16 for size, stride in zip(x.shape[:-1], x.stride(), strict=False)]
-        return _map(x, x.shape, [*strides, 1], item.box, 128)
+        return _map(x, x.shape, [*tma_strides(x), 1], item.box, 128)
 
     def run(source, name, macros, arguments, *, blocks, threads, shared_bytes, device):
         launch(_nvrtc_ptx(source, macros), name, [blocks], threads, shared_bytes, [*map(argument, arguments)], tensors)

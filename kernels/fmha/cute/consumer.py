@@ -162,7 +162,7 @@ def _store(worker: Worker, item: Item, sizes: Sizes, results: Results) -> None:
 def consume(buffers: Buffers, results: Results, sizes: Sizes, scale: Float32, tiling: cutlass.Constexpr) -> None:
     worker = Worker(buffers, scale, tiling)
     if worker.number == tiling.units - 1:
-        Worker.pass_turn(worker)
+        Worker.pass_turn(worker)  # inside a branch, the DSL takes a method's object to be changed
     before = Int32(0)
     for turn in cutlass.range(turns(sizes), unroll=1):
         item = item_at(turn, sizes, tiling)

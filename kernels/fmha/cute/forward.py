@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from runner.kernels.common import cute_tools
-from runner.kernels.common.layouts import for_tma, power_of_two
+from runner.kernels.common.layouts import for_tma, power_of_two, tma_strides
 from runner.kernels.fmha.checks import check_arguments
 from runner.kernels.fmha.cute import kernel
 from runner.kernels.fmha.cute.schedule import plan
@@ -37,11 +37,6 @@ def _check(q: Tensor, k: Tensor, v: Tensor, splits: int | None) -> None:
         raise NotImplementedError("needs tensors on a Hopper GPU")
 
 
-def _operand(x: Tensor) -> tuple[int, ...]:
-    """An axis of one element may have any stride, and TMA wants a multiple of 16 bytes."""
-    return x.data_ptr(), *(stride if size > 1 else 8 for size, stride in zip(x.shape[:3], x.stride(), strict=False))
-
-
 def _launch(
     q: Tensor, k: Tensor, v: Tensor, outputs: list[Tensor], causal: bool, splits: int | None, knobs: dict[str, Any]
 ) -> None:
@@ -55,8 +50,8 @@ def _launch(
     partials = [q.new_empty(sizes.splits, rows, n, dtype=torch.float32) for n in (value_dim, 2) if sizes.splits > 1]
     addresses = [*(x.data_ptr() for x in outputs), 0][:3] + ([x.data_ptr() for x in partials] or [0, 0])
     stream = ctypes.c_void_p(torch.cuda.current_stream(q.device).cuda_stream)
-    function = _compiled(tiling, q.dtype)
-    function(*map(_operand, (q, k, v)), (*addresses, rows), sizes, min(sizes.items, processors), stream)
+    operands = [(x.data_ptr(), *tma_strides(x)) for x in (q, k, v)]
+    _compiled(tiling, q.dtype)(*operands, (*addresses, rows), sizes, min(sizes.items, processors), stream)
 
 
 def attention(

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from runner.kernels.common.layouts import power_of_two
+from runner.kernels.common.layouts import SHARED_MEMORY, power_of_two
 
 ROWS = 64  # of one warpgroup's multiply
-SHARED_BYTES = 225 * 1024  # an SM has 227 KiB, but barriers and alignment take some
+SHARED_BYTES = SHARED_MEMORY - 2048  # barriers and alignment take some
 P_PATHS = ("registers", "shared")
 
 
