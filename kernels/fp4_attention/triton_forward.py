@@ -1,4 +1,4 @@
-"""FP4 attention's numerics on bf16 tensor cores, which multiply its values exactly."""
+"""FP4 attention's numerics on 16-bit tensor cores, which multiply its values exactly."""
 
 import math
 from typing import Any
@@ -11,12 +11,12 @@ from torch.profiler import record_function
 
 from runner.kernels.common.layouts import power_of_two
 from runner.kernels.common.triton_tools import descriptor, dot, on_device_of
-from runner.kernels.fp4_attention.triton_rounding import e4m3, nearest, through_fp4
+from runner.kernels.fp4_attention.triton_rounding import nearest, through_fp4, weigh
 from runner.kernels.sparse_attention.checks import check_heads, check_tiles
 from runner.references.fp4_attention import TWO_LEVEL, smoothed
 from runner.references.quadrants import BLOCK, to_blocks
 
-LOG2_6 = tl.constexpr(math.log2(6))
+LOG2_6, HUGE = tl.constexpr(math.log2(6)), tl.constexpr(2.0**100)
 
 
 @triton.jit
@@ -28,19 +28,22 @@ def _absorb(
     total: tl.tensor,
     scale: tl.tensor,
     FACTOR: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
     """One block of the online softmax, in base 2. A weight over its group's unit is 6·2^(score − the group's largest),
-    so it takes no division."""
+    so it takes no division. Codes are kept times 2^-14 and units times 2^7, for `weigh`."""
     groups = scores.reshape(scores.shape[0], 8, 16)
-    peaks = tl.max(groups, 2) * scale
-    new_top = tl.maximum(top, tl.max(peaks, 1))
-    shift = tl.where(new_top == -float("inf"), 0.0, new_top)
-    units = tl.exp2(peaks - shift[:, None]) * (FACTOR / 6)
-    codes = tl.exp2(groups * scale + tl.where(peaks == -float("inf"), 0.0, LOG2_6 - peaks)[:, :, None])
-    weights = (nearest(codes, 1.0, 1) * e4m3(units)[:, :, None]).reshape(scores.shape)
+    peaks = tl.max(groups, 2)
+    new_top = tl.maximum(top, tl.max(peaks, 1) * scale)
+    shift, offsets = new_top, LOG2_6 - 14 - peaks * scale
+    if MASKED:  # a group, or so far a row, may have no keys
+        shift, offsets = tl.maximum(shift, -HUGE), tl.minimum(offsets, HUGE)
+    units = tl.exp2(peaks * scale - shift[:, None]) * (FACTOR * 2**7 / 6)
+    codes = tl.exp2(groups * scale + offsets[:, :, None])
+    weights = weigh(codes, nearest(units, 2.0, 3).to(tl.float16)[:, :, None]).reshape(scores.shape)
     decay = tl.exp2(top - shift)
     total = total * decay + tl.sum((codes * units[:, :, None]).reshape(scores.shape), 1)
-    return dot(weights.to(v.dtype), v, acc * decay[:, None]), new_top, total
+    return dot(weights, v, acc * decay[:, None]), new_top, total
 
 
 @triton.jit
@@ -89,12 +92,14 @@ def _forward(
             (key + places < length)[None, :], _scores(q, K, Delta, batch, head, key, length), -float("inf")
         )
         acc, top, total = _absorb(
-            scores, V.load([batch, head, key, 0]).reshape(128, BLOCK_D), acc, top, total, scale, FACTOR
+            scores, V.load([batch, head, key, 0]).reshape(128, BLOCK_D), acc, top, total, scale, FACTOR, True
         )
         for number in range(1, blocks):
             key = (blocks - 1 - number) * 128
             v = V.load([batch, head, key, 0]).reshape(128, BLOCK_D)
-            acc, top, total = _absorb(_scores(q, K, Delta, batch, head, key, length), v, acc, top, total, scale, FACTOR)
+            acc, top, total = _absorb(
+                _scores(q, K, Delta, batch, head, key, length), v, acc, top, total, scale, FACTOR, False
+            )
     else:
         count = tl.load(Counts + program)
         for number in range(count):
@@ -106,7 +111,7 @@ def _forward(
             left, right = (bits & 1) * tl.load(Valid + key // 64), (bits >> 1 & 1) * tl.load(Valid + key // 64 + 1)
             seen = (places % 64)[None, :] < tl.where((places < 64)[None, :], left, right)
             scores = tl.where(seen, _scores(q, K, Delta, batch, head, key, length), -float("inf"))
-            acc, top, total = _absorb(scores, v, acc, top, total, scale, FACTOR)
+            acc, top, total = _absorb(scores, v, acc, top, total, scale, FACTOR, True)
 
     rows, columns = (block * 128 + places)[:, None], tl.arange(0, BLOCK_D)[None, :]
     out = (acc / tl.where(total == 0, 1.0, total)[:, None]).to(Out.dtype.element_ty)
@@ -150,7 +155,7 @@ def fp4_attention(
         delta = None if means is None else means.float() @ k.float().mT
         if zero_delta_s and delta is None:
             delta = q.new_zeros(batch, heads, blocks, length, dtype=torch.float32)
-        operands = through_fp4(q), through_fp4(k), through_fp4(v, over_tokens=True)
+        operands = through_fp4(q), through_fp4(k), through_fp4(v, over_tokens=True, dtype=torch.float16)
     out = q.new_empty(q.shape)
     try:
         with record_function("attend"), on_device_of(q):

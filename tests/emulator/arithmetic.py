@@ -211,6 +211,8 @@ def convert(instruction):
         x = np.nan_to_num(x).clip(0, 1) if "sat" in words and to[0] == "f" else x
         if to == "tf32":
             return (x.view(np.uint32) + 0x1000) & np.uint32(0xFFFFE000)
+        if to == "f16x2" and "rz" in words:
+            return narrow(x, "f16") - (np.abs(x.astype(np.float16)) > np.abs(x))
         if to in (*HALVES, "e4m3x2"):
             return narrow(x, to.removesuffix("x2"))
         if x.dtype.kind == "f" and to[0] in "su":
