@@ -35,7 +35,7 @@ def _compiled(layer: Layer, stage: str) -> Any:
     return tilelang.compile(program, target="cuda -arch=sm_90a", pass_configs=PASSES, compile_flags=["--ftz=true"])
 
 
-def _layer(given: dict[str, Tensor], tf32: bool, chunk_size: int | None, threads: int) -> Layer:
+def _layer(given: dict[str, Tensor], tf32: bool, chunk_size: int | None, threads: int | None) -> Layer:
     q, v = given["q"], given["v"]
     (rank, groups, state_dim), (heads, value_dim), angles = q.shape[2:], v.shape[2:], given["angles"].shape[3]
     if not q.is_cuda or torch.cuda.get_device_capability(q.device) != (9, 0):
@@ -45,6 +45,8 @@ def _layer(given: dict[str, Tensor], tf32: bool, chunk_size: int | None, threads
     if q.shape[0] * heads >= 2**30 or q.shape[1] >= 2**30:
         raise NotImplementedError("takes up to 2^30 tokens, and as many heads over the batch")
     chunk = 64 // rank if chunk_size is None else chunk_size
+    if threads is None:  # one warpgroup is faster, while the state fits in its registers
+        threads = 128 if state_dim <= 128 and chunk * rank <= 64 and (tf32 or q.itemsize == 2) else 256
     if not 0 < chunk * rank <= 128 or threads not in (128, 256) or threads <= state_dim // 2 + 31:
         raise NotImplementedError("chunk_size · rank must be 1 to 128, and threads 256, or 128 for N up to 192")
     dtype, weight_dtype = (str(x.dtype).removeprefix("torch.") for x in (q, given["q_bias"]))
@@ -86,7 +88,7 @@ def mamba3_mimo(
     *,
     chunk_size: int | None = None,
     segments: int | None = None,
-    threads: int = 256,
+    threads: int | None = None,
 ) -> Tensor:
     """y [B,S,H,P], with pairwise rotation; docs/mamba3_mimo.md has the shapes and the recurrence.
 
