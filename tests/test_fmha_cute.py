@@ -12,6 +12,7 @@ from harness import FIXTURES, ROOT, run
 from hopper import assemble
 from test_planning import plan
 
+from runner.measure.workload import name_outputs
 from runner.references import fmha
 
 pytest.importorskip("cutlass.cute")
@@ -40,6 +41,9 @@ AWKWARD = [
     ((2, 7, 1, 1, 700, 128), BF16, CAUSAL | RAW, {}),
     ((1, 128, 1, 1, 130, 40), BF16, {}, {"block_n": 48, "stages": 1, "warpgroups": 2}),
     ((1, 1, 1, 1, 1, 8), FP16, {}, {}),
+    ((1, 1, 1, 530, 400, 128), BF16, {}, {"splits": 1}),  # the last round is thin
+    ((3, 1, 1, 130, 150, 512), BF16, {}, {"splits": 1}),  # clusters go round their loop
+    ((1, 1, 1, 1, 560, 40), BF16, {}, {"block_n": 16, "splits": 18}),  # more than the merge loads at once
 ]
 
 
@@ -71,6 +75,18 @@ def test_strides_large_scores_and_narrow_values(device, launches):
         assert not faults(result, values)
 
 
+@pytest.mark.parametrize(("head_dim", "dtype"), [(128, BF16), (64, FP16), (512, BF16)], ids=str)
+def test_scores_that_leave_the_first_tiles_far_behind(device, launches, head_dim, dtype):
+    """Keys are visited last to first. By row, the scores climb a little, past fp16's range, or past fp32's."""
+    values = fmha.inputs(1, 1, 1, 100, 500, head_dim, dtype, device)
+    values["q"][..., 0] = 2.0 ** (torch.arange(100) // 16 - 2) * (1 - torch.arange(100) % 2 * 2)
+    values["k"][..., 0] = (3 - torch.arange(500) // 100) * math.sqrt(head_dim) * 8
+    with launches():
+        result = attention(**values, splits=1)
+    true = fmha.reference(**widened(values))
+    torch.testing.assert_close([x.double() for x in result], [*name_outputs(true).values()], atol=0.01, rtol=1e-4)
+
+
 def test_no_keys_and_no_rows(device, launches):
     q, k, v = fmha.inputs(1, 2, 1, 5, 0, 64, BF16, device).values()
     with launches():
@@ -83,7 +99,7 @@ def test_no_keys_and_no_rows(device, launches):
 def test_one_compilation_serves_every_length_on_the_current_stream():
     with cute_launches(forward) as launches:
         for q_len, kv_len, causal in ((40, 1, False), (50, 130, True), (33, 600, False)):
-            attention(**fmha.inputs(1, 2, 1, q_len, kv_len, 128, BF16, CPU), causal=causal, normalize=causal)
+            attention(**fmha.inputs(1, 2, 1, q_len, kv_len, 128, BF16, CPU), causal=causal)
     assert launches.loads == 1 and [launch.stream for launch in launches.seen] == [STREAM] * 4  # one merges
 
 
@@ -105,6 +121,12 @@ def test_keys_are_split_only_to_fill_the_gpu(dry, shape, blocks, splits):
     assert (launched, sizes.splits) == (blocks, splits)
 
 
+def test_a_last_round_that_would_leave_sms_idle_is_spread_over_them(dry):
+    attention(**fmha.inputs(2, 16, 1, 4096, 4096, 64, BF16, "meta"))
+    ((*_, sizes, _, _),) = dry
+    assert (sizes.full, sizes.items) == (5 * 132, 5 * 132 + 24 * 3)
+
+
 def test_a_launch_for_each_head(dry):
     attention(**fmha.inputs(2, 8, 1, 128, 128, 64, BF16, "meta"), per_head=True)
     assert len(dry) == 16
@@ -118,7 +140,7 @@ def test_a_launch_for_each_head(dry):
         (64, {"block_n": 100}, "16 to 256, in steps of 16"),
         (64, {"splits": 0}, "splits"),
         (256, {"block_n": 256}, "more shared memory or registers"),
-        (512, {"warpgroups": 3}, "takes 2 warpgroups"),
+        (512, {"warpgroups": 3}, "more shared memory or registers"),
     ],
 )
 def test_refusals(dry, head_dim, knobs, words):

@@ -1,5 +1,6 @@
 """CuTe DSL functions, compiled for Hopper to an object file that is kept on disk."""
 
+import ctypes
 import re
 import tempfile
 from collections.abc import Callable, Sequence
@@ -7,9 +8,37 @@ from pathlib import Path
 from typing import Any
 
 import cutlass
+import torch
 from cutlass import cute
+from cutlass._mlir.dialects import llvm
+from torch import Tensor
 
 from runner.kernels.common.disk_cache import cached
+from runner.kernels.common.layouts import tma_strides
+
+
+def emit(code: str, kinds: str, *operands: Any) -> None:
+    """PTX that has effects and no result."""
+    llvm.inline_asm(None, [x.ir_value() for x in operands], code, f"{kinds},~{{memory}}", has_side_effects=True)
+
+
+def expect_hopper(x: Tensor) -> None:
+    if not x.is_cuda or torch.cuda.get_device_capability(x.device) != (9, 0):
+        raise NotImplementedError("needs tensors on a Hopper GPU")
+
+
+def operand(x: Tensor) -> tuple[int, ...]:
+    return x.data_ptr(), *tma_strides(x)
+
+
+def current_stream(x: Tensor) -> ctypes.c_void_p:
+    return ctypes.c_void_p(torch.cuda.current_stream(x.device).cuda_stream)
+
+
+def examples(*kinds: type) -> list[Any]:
+    """For the compiler: a named tuple of each kind, a count of blocks and a stream."""
+    tuples = [kind(*(member(0) for member in kind.__annotations__.values())) for kind in kinds]
+    return [*tuples, cutlass.Int32(0), cute.runtime.make_fake_stream()]
 
 
 def compile_for_hopper(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes, str]:
@@ -20,9 +49,12 @@ def compile_for_hopper(function: Callable[..., Any], arguments: Sequence[Any]) -
         return Path(folder, "launch.o").read_bytes(), next(Path(folder).glob("*.ptx")).read_text()
 
 
-def load(function: Callable[..., Any], constants: Sequence[Any], examples: Sequence[Any], sources: Path) -> Any:
-    """`function` with its leading, constant arguments fixed. `sources` is the folder that holds all its code."""
-    texts = [path.read_bytes() for path in (Path(__file__), *sorted(sources.glob("*.py")))]
+def load(
+    function: Callable[..., Any], constants: Sequence[Any], examples: Sequence[Any], sources: Path, *more: Path
+) -> Any:
+    """`function` with its leading, constant arguments fixed. The folders must hold all its code."""
+    paths = [Path(__file__), *(path for folder in (sources, *more) for path in sorted(folder.glob("*.py")))]
+    texts = [path.read_bytes() for path in paths]
     # The host code is built for this processor, and nodes of a cluster may share the cache.
     features = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)[:1]
     key = texts, constants, cutlass.__version__, str(cutlass.CUDA_VERSION), features

@@ -4,7 +4,7 @@ It raises Fault on an access out of bounds or out of alignment, on a deadlock, a
 whose operands are touched too early. It knows nothing of time, and approximate instructions are exact in it.
 """
 
-from emulator import arithmetic, copies, matrices, movement, synchronisation  # noqa: F401  (each adds instructions)
+from emulator import arithmetic, clusters, copies, matrices, movement, synchronisation  # noqa: F401  (each adds instructions)
 from emulator.copies import TensorMap
 from emulator.machine import launch
 from emulator.memory import Fault

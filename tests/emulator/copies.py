@@ -74,7 +74,7 @@ def tensor_copy(instruction):
             block.shared.data[places] = data
             return data.size
 
-        barrier_at(warp, warp.first(signal(warp))).copies.append(land)
+        barrier_at(warp.block, warp.first(signal(warp))).copies.append(land)
         block.events += 1
 
     return action

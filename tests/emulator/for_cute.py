@@ -20,6 +20,7 @@ from emulator.ptx import parse
 from runner.kernels.common import cute_tools
 
 STREAM = 0x5EA
+CLUSTER_SIZE = 4  # among a launch's attributes
 LINKED = {}
 Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.POINTER(ctypes.c_void_p))
 
@@ -56,7 +57,7 @@ class Launches(TorchFunctionMode):
             self.tensors.append(args[0])
         return function(*args, **kwargs or {})
 
-    def load(self, function, constants, examples, sources):
+    def load(self, function, constants, examples, *sources):
         if (key := (function, *constants)) not in LINKED:
             LINKED[key] = _link(function, [*constants, *examples])
         library, ptx = LINKED[key]
@@ -68,18 +69,20 @@ class Launches(TorchFunctionMode):
 
             @Callback
             def record(config, name, pointers):
-                *dims, shared_bytes, stream = struct.unpack("6IQP", ctypes.string_at(config, 40))
+                *dims, shared_bytes, stream, attributes, count = struct.unpack("6IQPPI", ctypes.string_at(config, 52))
+                settings = dict(struct.iter_unpack("I4xI60x", ctypes.string_at(attributes, 72 * count)))
                 kernel = parse(ptx)[name.decode()]
                 sizes = (kernel.variables[parameter].size for parameter in kernel.parameters)
                 values = [ctypes.string_at(pointers[index], size) for index, size in enumerate(sizes)]
                 self.seen.append(SimpleNamespace(grid=dims[:3], stream=stream, ptx=ptx))
-                pending.append((name.decode(), dims[:3], dims[3], shared_bytes, values))
+                pending.append((name.decode(), dims[:3], dims[3], shared_bytes, values, settings.get(CLUSTER_SIZE, 1)))
                 return 0
 
             ctypes.c_void_p.in_dll(library, "on_launch").value = ctypes.cast(record, ctypes.c_void_p).value
             host(*arguments)
-            for *shape, values in pending:
-                launch(ptx, *shape, [decode(x) if len(x) == 128 else x for x in values], list(self.tensors))
+            for *shape, values, cluster_size in pending:
+                decoded = [decode(x) if len(x) == 128 else x for x in values]
+                launch(ptx, *shape, decoded, list(self.tensors), cluster_size)
 
         return call
 

@@ -116,28 +116,35 @@ class Block:
                 self.maps[start] = argument
         self.barriers, self.meetings, self.events = {}, {}, 0
         self.live = threads // 32
-
-    def run(self, backwards):
-        warps = {index: Warp(self, index).run() for index in sorted(range(self.live), reverse=backwards)}
-        idle = 0
-        while warps:
-            before, waits = self.events, {}
-            for index, warp in list(warps.items()):
-                if waiting := next(warp, None):
-                    waits[index] = waiting
-                else:
-                    del warps[index]
-                    self.live, self.events = self.live - 1, self.events + 1
-            idle = idle + 1 if self.events == before else 0
-            if idle > 2:
-                raise Fault(f"deadlock: {waits}")
+        self.cluster, self.arrived = [self], 0  # warps at the cluster's barrier, which is met once
 
 
-def launch(ptx, name, grid, threads, dynamic_bytes, arguments, tensors):
-    """Arguments are whole numbers, bytes or TensorMaps. Every other block runs its warps in reverse order."""
+def _run(cluster, backwards):
+    members = [(block, index) for block in cluster for index in range(block.live)]
+    warps = {member: Warp(*member).run() for member in members[:: -1 if backwards else 1]}
+    idle = 0
+    while warps:
+        before, waits = sum(block.events for block in cluster), []
+        for (block, index), warp in list(warps.items()):
+            if waiting := next(warp, None):
+                waits.append((index, waiting))
+            else:
+                del warps[block, index]
+                block.live, block.events = block.live - 1, block.events + 1
+        idle = idle + 1 if sum(block.events for block in cluster) == before else 0
+        if idle > 2:
+            raise Fault(f"deadlock: {waits}")
+
+
+def launch(ptx, name, grid, threads, dynamic_bytes, arguments, tensors, cluster_size=1):
+    """Arguments are whole numbers, bytes or TensorMaps. Every other cluster runs its warps in reverse order."""
     kernel, memory, grid = parse(ptx)[name], Global(tensors), (*grid, 1, 1)[:3]
-    if not all(grid) or max(grid[1:]) >= 2**16:
+    if not all(grid) or max(grid[1:]) >= 2**16 or grid[0] % cluster_size:
         raise Fault(f"a grid of {grid} cannot be launched")
     with np.errstate(all="ignore"):
-        for number, index in enumerate(itertools.product(*map(range, grid))):
-            Block(kernel, index, grid, threads, dynamic_bytes, arguments, memory).run(backwards=number % 2 == 1)
+        for number, (x, y, z) in enumerate(itertools.product(range(0, grid[0], cluster_size), *map(range, grid[1:]))):
+            places = ((x + rank, y, z) for rank in range(cluster_size))
+            cluster = [Block(kernel, place, grid, threads, dynamic_bytes, arguments, memory) for place in places]
+            for rank, block in enumerate(cluster):
+                block.cluster, block.special["%cluster_ctarank"] = cluster, rank
+            _run(cluster, backwards=number % 2 == 1)

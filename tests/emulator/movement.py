@@ -81,6 +81,22 @@ def store(instruction):
     return action
 
 
+@decodes("atom")
+def atomic_add(instruction):
+    assert "add" in instruction.words, instruction.text
+    write, read = writer(instruction, instruction.operands[0]), reader(instruction, instruction.operands[2], "u32")
+    where, space = address(instruction, instruction.operands[1]), _space(instruction)
+
+    def action(warp):
+        (region, addresses), old = locate(warp, space, where(warp)), np.zeros(32, np.uint32)
+        for lane, place in zip(LANES[warp.mask], addresses[:, None], strict=True):
+            old[lane] = region.read(place, 4).view(np.uint32).item()
+            region.write(place, (old + read(warp))[None, lane : lane + 1].view(np.uint8))
+        write(warp, old)
+
+    return action
+
+
 @decodes("shfl", collective=True)
 def shuffle(instruction):
     mode = instruction.words[2]

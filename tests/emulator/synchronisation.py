@@ -105,8 +105,8 @@ class Barrier:
         return self.phase != parity
 
 
-def barrier_at(warp, place):
-    if (barrier := warp.block.barriers.get(place % WINDOWS["shared"])) is None:
+def barrier_at(block, place):
+    if (barrier := block.barriers.get(place % WINDOWS["shared"])) is None:
         raise Fault("an mbarrier is used before it is initialised")
     return barrier
 
@@ -122,7 +122,7 @@ def mbarrier(instruction):
         each = list(zip(where(warp)[warp.mask].tolist(), number(warp)[warp.mask].tolist(), strict=True))
         if answer:  # the other warps get a turn before the answer is no
             assert "parity" in instruction.words, instruction.text
-            waits = [(barrier_at(warp, at), parity & 1) for at, parity in set(each)]
+            waits = [(barrier_at(warp.block, at), parity & 1) for at, parity in set(each)]
             patience = iter(range(1 if verb == "test_wait" else 2))
 
             def is_decided():
@@ -135,9 +135,9 @@ def mbarrier(instruction):
             if verb == "init":
                 warp.block.barriers[at % WINDOWS["shared"]] = Barrier(warp.block, value)
             elif "expect_tx" in instruction.words:
-                barrier_at(warp, at).change(int(verb == "arrive"), value)
+                barrier_at(warp.block, at).change(int(verb == "arrive"), value)
             elif verb != "inval":
-                barrier_at(warp, at).change(value)
+                barrier_at(warp.block, at).change(value)
         return None
 
     return action

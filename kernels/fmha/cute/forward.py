@@ -1,6 +1,5 @@
 """Attention for Hopper in CuTe DSL: checking the arguments, and making the outputs."""
 
-import ctypes
 import functools
 import itertools
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from runner.kernels.common import cute_tools
-from runner.kernels.common.layouts import for_tma, power_of_two, tma_strides
+from runner.kernels.common.layouts import for_tma, power_of_two
 from runner.kernels.fmha.checks import check_arguments
 from runner.kernels.fmha.cute import kernel
 from runner.kernels.fmha.cute.schedule import plan
@@ -33,8 +32,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, splits: int | None) -> None:
         raise NotImplementedError("takes under 2^30 rows in all")
     if splits is not None and (type(splits) is not int or not 0 < splits <= 1024):
         raise NotImplementedError(f"splits must be 1 to 1024, not {splits!r}")
-    if not q.is_cuda or torch.cuda.get_device_capability(q.device) != (9, 0):
-        raise NotImplementedError("needs tensors on a Hopper GPU")
+    cute_tools.expect_hopper(q)
 
 
 def _launch(
@@ -42,16 +40,18 @@ def _launch(
 ) -> None:
     (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, value_dim) = q.shape, v.shape
     group, rows = heads // kv_heads, batch * heads * q_len
-    tiling = choose(head_dim, value_dim, group, power_of_two(group) * q_len <= ROWS, **knobs)
+    tiling = choose(
+        head_dim, value_dim, group, power_of_two(group) * q_len <= ROWS, exact_top=len(outputs) > 2, **knobs
+    )
     processors = torch.cuda.get_device_properties(q.device).multi_processor_count
     sizes = plan(tiling, (batch, kv_heads, group, q_len, kv_len), causal, processors, splits)
     if sizes.items >= 2**30:
         raise NotImplementedError("these knobs cut the work into too many pieces")
     partials = [q.new_empty(sizes.splits, rows, n, dtype=torch.float32) for n in (value_dim, 2) if sizes.splits > 1]
     addresses = [*(x.data_ptr() for x in outputs), 0][:3] + ([x.data_ptr() for x in partials] or [0, 0])
-    stream = ctypes.c_void_p(torch.cuda.current_stream(q.device).cuda_stream)
-    operands = [(x.data_ptr(), *tma_strides(x)) for x in (q, k, v)]
-    _compiled(tiling, q.dtype)(*operands, (*addresses, rows), sizes, min(sizes.items, processors), stream)
+    blocks = tiling.halves * min(sizes.items, processors // tiling.halves)
+    arguments = *map(cute_tools.operand, (q, k, v)), (*addresses, rows), sizes, blocks
+    _compiled(tiling, q.dtype)(*arguments, cute_tools.current_stream(q))
 
 
 def attention(

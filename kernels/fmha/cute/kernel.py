@@ -8,8 +8,9 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
+from runner.kernels.common import cute_tools
+from runner.kernels.fmha.cute import consumer, wide
 from runner.kernels.fmha.cute.buffers import allocate, initialise
-from runner.kernels.fmha.cute.consumer import consume
 from runner.kernels.fmha.cute.producer import Operand, Source, describe, produce
 from runner.kernels.fmha.cute.results import MERGE_THREADS, Results, merge
 from runner.kernels.fmha.cute.schedule import Sizes
@@ -27,7 +28,11 @@ def forward(
         cpasync.prefetch_descriptor(v.atom)
         with cute.arch.elect_one():
             initialise(buffers, tiling)
+    if cutlass.const_expr(tiling.halves > 1):
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
     cute.arch.sync_threads()
+    cute.arch.griddepcontrol_launch_dependents()  # so that a merge is waiting when this ends
     if warp < 4:
         if cutlass.const_expr(tiling.warpgroups > 1):
             cute.arch.setmaxregister_decrease(tiling.loading_registers)
@@ -36,7 +41,8 @@ def forward(
     else:
         if cutlass.const_expr(tiling.warpgroups > 1):
             cute.arch.setmaxregister_increase(tiling.registers)
-        consume(buffers, results, sizes, Float32(math.log2(math.e) / math.sqrt(tiling.head_dim)), tiling)
+        role = wide if cutlass.const_expr(tiling.halves > 1) else consumer
+        role.consume(buffers, results, sizes, Float32(math.log2(math.e) / math.sqrt(tiling.head_dim)), tiling)
 
 
 @cute.jit
@@ -52,18 +58,18 @@ def launch(
     stream: CUstream,
 ) -> None:
     forward(*describe(q, k, v, sizes, tiling, dtype), results, sizes, tiling, dtype).launch(
-        grid=(blocks, 1, 1), block=(128 * (tiling.warpgroups + 1), 1, 1), min_blocks_per_mp=1, stream=stream
+        grid=(blocks, 1, 1),
+        block=(128 * (tiling.warpgroups + 1), 1, 1),
+        cluster=(2, 1, 1) if cutlass.const_expr(tiling.halves > 1) else None,
+        min_blocks_per_mp=1,
+        stream=stream,
     )
     if sizes.splits > 1:
         count = Int32((results.rows * (tiling.value_dim // 4) + MERGE_THREADS - 1) // MERGE_THREADS)
         merge(results, sizes.splits, tiling.value_dim, dtype).launch(
-            grid=(count, 1, 1), block=(MERGE_THREADS, 1, 1), stream=stream
+            grid=(count, 1, 1), block=(MERGE_THREADS, 1, 1), stream=stream, use_pdl=True
         )
 
 
 def examples() -> list[Any]:
-    """Arguments of the right types, for the compiler."""
-    tuples = [
-        kind(*(member(0) for member in kind.__annotations__.values())) for kind in (*[Operand] * 3, Results, Sizes)
-    ]
-    return [*tuples, Int32(0), cute.runtime.make_fake_stream()]
+    return cute_tools.examples(*[Operand] * 3, Results, Sizes)

@@ -7,7 +7,7 @@ from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from runner.kernels.fmha.cute.buffers import Buffers, Ring, layouts
-from runner.kernels.fmha.cute.schedule import Item, Sizes, divide, item_at, turns
+from runner.kernels.fmha.cute.schedule import Item, Sizes, divide, item_at, own_half, turns
 from runner.kernels.fmha.cute.tiling import Tiling
 
 
@@ -63,17 +63,16 @@ def _fill(ring: Ring, count: Int32, source: Source, box: tuple[Any, int], item: 
 
 def _queries(buffers: Buffers, source: Source, item: Item, turn: Int32, sizes: Sizes, tiling: Tiling) -> None:
     units = [divide(item.unit + number, sizes.packs)[::-1] for number in range(tiling.units)]
-    corners = [(unit, half) for unit in units for half in range(tiling.halves)]
-    _fill(buffers.q, turn, source, _boxes(tiling)[0], item, corners)
+    _fill(buffers.q, turn, source, _boxes(tiling)[0], item, [(unit, own_half(tiling)) for unit in units])
 
 
 def _keys(buffers: Buffers, source: Source, item: Item, before: Int32, step: Int32, tiling: Tiling) -> None:
-    corners = [(item.last_tile - step, half) for half in range(tiling.halves)]
+    corners = [(item.last_tile - step, own_half(tiling))]
     _fill(buffers.k, before + step, source, _boxes(tiling)[1], item, corners)
 
 
 def _values(buffers: Buffers, source: Source, item: Item, before: Int32, step: Int32, tiling: Tiling) -> None:
-    corners = [(item.slice * tiling.halves + half, item.last_tile - step) for half in range(tiling.halves)]
+    corners = [(item.slice * tiling.halves + own_half(tiling), item.last_tile - step)]
     _fill(buffers.v, before + step, source, _boxes(tiling)[2], item, corners)
 
 
@@ -81,7 +80,7 @@ def _values(buffers: Buffers, source: Source, item: Item, before: Int32, step: I
 def produce(buffers: Buffers, q: Source, k: Source, v: Source, sizes: Sizes, tiling: cutlass.Constexpr) -> None:
     """In the order of use, which has the keys one tile ahead of the values."""
     before = Int32(0)
-    for turn in cutlass.range(turns(sizes), unroll=1):
+    for turn in cutlass.range(turns(sizes, tiling.halves), unroll=1):
         item = item_at(turn, sizes, tiling)
         _keys(buffers, k, item, before, 0, tiling)
         _queries(buffers, q, item, turn, sizes, tiling)

@@ -1,5 +1,6 @@
 """Writing rows straight from registers, and merging the rows of keys that were split."""
 
+import functools
 import math
 import operator
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from runner.kernels.fmha.cute.softmax import Running, across_row, choose, exp2, 
 from runner.kernels.fmha.cute.tiling import Tiling
 
 MERGE_THREADS = 128
+AT_ONCE = 16  # splits that a merging thread loads together
 
 
 class Results(NamedTuple):
@@ -26,7 +28,7 @@ class Results(NamedTuple):
     rows: Int64
 
 
-def _at(address: Int64, dtype: Any, offset: Int64, count: int) -> cute.Tensor:
+def at(address: Int64, dtype: Any, offset: Int64, count: int) -> cute.Tensor:
     """`count` elements that one instruction can move."""
     size = dtype.width // 8
     start = cute.make_ptr(dtype, address + offset * size, cute.AddressSpace.gmem, assumed_align=count * size)
@@ -52,13 +54,13 @@ def _put(target: cute.Tensor, source: cute.Tensor, wanted: cutlass.Boolean) -> N
         target.store(source.load())
 
 
-def _conclude(top: Float32, total: Float32, row: Int64, results: Results, wanted: cutlass.Boolean) -> Float32:
+def conclude(top: Float32, total: Float32, row: Int64, results: Results, wanted: cutlass.Boolean) -> Float32:
     """Write the row's statistics. Gives the factor for its output."""
     is_raw = results.row_sum != 0
     divisor = choose(is_raw | (total == 0), 1.0, total)
     first = (top + cute.math.log2(divisor, fastmath=True)) * math.log(2)
-    _put(_at(results.first, Float32, row, 1), _vector([first], Float32), wanted)
-    _put(_at(results.row_sum, Float32, row, 1), _vector([total], Float32), wanted & is_raw)
+    _put(at(results.first, Float32, row, 1), _vector([first], Float32), wanted)
+    _put(at(results.row_sum, Float32, row, 1), _vector([total], Float32), wanted & is_raw)
     return cute.arch.rcp_approx(divisor)
 
 
@@ -77,7 +79,7 @@ def _inside(column: Int32, tiling: Tiling) -> cutlass.Boolean | bool:
     return tiling.value_dim % tiling.pv_width == 0 or column < tiling.value_dim
 
 
-def _final_row(
+def final_row(
     values: list[Float32],
     row: Int64,
     column: Int32,
@@ -91,7 +93,7 @@ def _final_row(
     for start in range(0, len(words), 4):
         own = column + 8 * start + cute.arch.lane_idx() % 4 * 8
         run = _vector(_transposed(words[start : start + 4]), Int32)
-        _put(_at(results.out, Int32, row * (tiling.value_dim // 2) + (own >> 1), 4), run, wanted & _inside(own, tiling))
+        _put(at(results.out, Int32, row * (tiling.value_dim // 2) + (own >> 1), 4), run, wanted & _inside(own, tiling))
 
 
 def _partial_row(
@@ -100,7 +102,7 @@ def _partial_row(
     for start in range(0, len(values), 2):
         own = column + 4 * start + cute.arch.lane_idx() % 4 * 2
         two = _vector(values[start : start + 2], Float32)
-        _put(_at(results.partial, Float32, row * tiling.value_dim + own, 2), two, wanted & _inside(own, tiling))
+        _put(at(results.partial, Float32, row * tiling.value_dim + own, 2), two, wanted & _inside(own, tiling))
 
 
 @cute.jit
@@ -123,12 +125,30 @@ def store(
         top, total = running.top[half], across_row(running.total[half], operator.add)
         values = [acc[index] for index in row_of(acc, half)]
         if sizes.splits == 1:
-            factor = _conclude(top, total, row, results, leads)
-            _final_row([x * factor for x in values], row, column, exists, results, tiling, dtype)
+            factor = conclude(top, total, row, results, leads)
+            final_row([x * factor for x in values], row, column, exists, results, tiling, dtype)
         else:
             place = results.rows * item.split + row
-            _put(_at(results.partial_statistics, Float32, 2 * place, 2), _vector([top, total], Float32), leads)
+            _put(at(results.partial_statistics, Float32, 2 * place, 2), _vector([top, total], Float32), leads)
             _partial_row(values, place, column, exists, results, tiling)
+
+
+def _join(
+    results: Results, first: Int32, splits: Int32, row: Int64, place: Int64, value_dim: int, running: tuple[Any, ...]
+) -> tuple[Any, ...]:
+    (top, total, acc), loaded = running, []
+    for offset in range(AT_ONCE):
+        start = results.rows * cutlass.min(first + offset, splits - 1)
+        statistics = at(results.partial_statistics, Float32, 2 * (start + row), 2).load()
+        part = at(results.partial, Float32, start * value_dim + place, 4).load()
+        loaded.append((choose(first + offset < splits, statistics[0], -math.inf), statistics[1], part))
+    higher = functools.reduce(cute.arch.fmax, (x[0] for x in loaded), top)
+    decay = exp2(top - finite(higher))
+    total, acc = total * decay, acc * decay
+    for own_top, own_total, part in loaded:
+        weight = exp2(own_top - finite(higher))
+        total, acc = total + own_total * weight, acc + part * weight
+    return higher, total, acc
 
 
 @cute.kernel
@@ -136,13 +156,10 @@ def merge(results: Results, splits: Int32, value_dim: cutlass.Constexpr, dtype: 
     """A thread takes four columns of one row through the splits, as the online softmax takes them through tiles."""
     place = (Int64(cute.arch.block_idx()[0]) * MERGE_THREADS + cute.arch.thread_idx()[0]) * 4
     row = place // value_dim
+    cute.arch.griddepcontrol_wait()
     if row < results.rows:
         top, total, acc = Float32(-math.inf), Float32(0), cute.full(4, 0.0, Float32)
-        for split in cutlass.range(splits, unroll=8):
-            statistics = _at(results.partial_statistics, Float32, 2 * (results.rows * split + row), 2).load()
-            part = _at(results.partial, Float32, results.rows * split * value_dim + place, 4).load()
-            higher = cute.arch.fmax(top, statistics[0])
-            decay, weight = exp2(top - finite(higher)), exp2(statistics[0] - finite(higher))
-            top, total, acc = higher, total * decay + statistics[1] * weight, acc * decay + part * weight
-        factor = _conclude(top, total, row, results, place == row * value_dim)
-        _at(results.out, dtype, place, 4).store((acc * factor).to(dtype))
+        for first in cutlass.range(0, splits, AT_ONCE, unroll=1):
+            top, total, acc = _join(results, first, splits, row, place, value_dim, (top, total, acc))
+        factor = conclude(top, total, row, results, place == row * value_dim)
+        at(results.out, dtype, place, 4).store((acc * factor).to(dtype))

@@ -27,6 +27,7 @@ class Sizes(NamedTuple):
     splits: Int32
     split_tiles: Int32
     items: Int32
+    full: Int32 = 0  # items before the thin ones
 
 
 class Item(NamedTuple):
@@ -38,11 +39,16 @@ class Item(NamedTuple):
     last_tile: Int32  # tiles are visited last to first, so those that need a mask come first
     tiles: Int32
     masked_tiles: Int32
+    only: Int32 = -1  # in a thin item, the one warpgroup that works
 
 
 def plan(tiling: Tiling, dims: tuple[int, ...], causal: bool, processors: int, splits: int | None) -> Sizes:
-    """`dims` are B, Hkv, H / Hkv, T and S. Keys are split only where most SMs would have nothing to do."""
+    """`dims` are B, Hkv, H / Hkv, T and S. Keys are split only where most SMs would have nothing to do.
+
+    Where the last round would leave most of them idle, its items become thin ones, of one unit each.
+    """
     batch, kv_heads, group, q_len, kv_len = dims
+    processors //= tiling.halves
     packs, tiles = math.ceil(group / tiling.pack), math.ceil(kv_len / tiling.block_n)
     blocks = math.ceil(packs * math.ceil(q_len / tiling.tokens) / tiling.units)
     items = batch * kv_heads * blocks * tiling.slices
@@ -51,21 +57,28 @@ def plan(tiling: Tiling, dims: tuple[int, ...], causal: bool, processors: int, s
     fitting = CACHED_BYTES // (2 * kv_len * (tiling.head_dim + tiling.value_dim))
     section = min(max(fitting, 1), batch * kv_heads) if causal else 1
     reach = kv_len - q_len + 1 if causal else kv_len
-    return Sizes(
-        batch, kv_heads, group, q_len, kv_len, reach, packs, blocks, section, splits, split_tiles, items * splits
-    )
+    items *= splits
+    thinned = items % processors
+    if causal or tiling.halves > 1 or thinned * tiling.units > processors:
+        thinned = 0
+    counts = splits, split_tiles, items + thinned * (tiling.units - 1), items - thinned
+    return Sizes(batch, kv_heads, group, q_len, kv_len, reach, packs, blocks, section, *counts)
 
 
-def _place(turn: Int32) -> Int32:
+def own_half(tiling: Tiling) -> Int32 | int:
+    return cute.arch.block_idx_in_cluster() if tiling.halves > 1 else 0
+
+
+def _place(turn: Int32, halves: int) -> Int32:
     """Long items come first, and every other turn runs backwards, which evens out the blocks' loads."""
-    index, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+    index, blocks = (divide(x[0], halves)[0] for x in (cute.arch.block_idx(), cute.arch.grid_dim()))
     return turn * blocks + index + (turn & 1) * (blocks - 1 - 2 * index)
 
 
-def turns(sizes: Sizes) -> Int32:
+def turns(sizes: Sizes, halves: int = 1) -> Int32:
     """How many items this block has."""
-    whole = sizes.items // cute.arch.grid_dim()[0]
-    return whole + Int32(_place(whole) < sizes.items)
+    whole = divide(sizes.items * halves, cute.arch.grid_dim()[0])[0]
+    return whole + Int32(_place(whole, halves) < sizes.items)
 
 
 def divide(a: Int32, b: Int32 | int) -> tuple[Int32, Int32]:
@@ -79,7 +92,10 @@ def keys_seen(sizes: Sizes, token: Int32) -> Int32:
 
 
 def item_at(turn: Int32, sizes: Sizes, tiling: Tiling) -> Item:
-    rest, slice_ = divide(_place(turn), tiling.slices)
+    place = _place(turn, tiling.halves)
+    thin, member = divide(cutlass.max(place - sizes.full, 0), tiling.units)
+    only = member - Int32(place < sizes.full)
+    rest, slice_ = divide(cutlass.min(place, sizes.full) + thin, tiling.slices)
     rest, split = divide(rest, sizes.splits)
     section, rest = divide(rest, sizes.section * sizes.blocks)
     first = section * sizes.section
@@ -93,4 +109,4 @@ def item_at(turn: Int32, sizes: Sizes, tiling: Tiling) -> Item:
     needed = divide(seen_by_any + tiling.block_n - 1, tiling.block_n)[0] - start
     tiles = cutlass.max(cutlass.min(needed, sizes.split_tiles), 1)  # rows with no keys get one tile, all masked
     masked = cutlass.max(cutlass.min(start + tiles - divide(seen_by_all, tiling.block_n)[0], tiles), 1)
-    return Item(batch, kv_head, unit, split, slice_, start + tiles - 1, tiles, masked)
+    return Item(batch, kv_head, unit, split, slice_, start + tiles - 1, tiles, masked, only)

@@ -12,11 +12,14 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Float32, Int32, cute
 
+LOWEST = -3.4e38
+HEAVIEST = {cutlass.Float16: 2.0**15, cutlass.BFloat16: 2.0**24}  # of one thread's weights in one tile
+
 
 class Running(NamedTuple):
     """For each of the two rows."""
 
-    top: cute.Tensor  # the largest scaled score so far
+    top: cute.Tensor  # the largest scaled score of the tiles that were absorbed
     total: cute.Tensor  # of this thread's weights alone
     decay: cute.Tensor  # what the newest tile did to earlier weights
 
@@ -72,6 +75,19 @@ def absorb(scores: cute.Tensor, running: Running, scale: Float32, is_first: bool
             running.decay[row] = exp2(running.top[row] - shift)
             total += running.total[row] * running.decay[row]
         running.top[row], running.total[row] = top, total
+
+
+def attempt(scores: cute.Tensor, running: Running, scale: Float32) -> tuple[cute.Tensor, list[Float32]]:
+    """Weights against the old tops, and each row's sum. A row that meets its first key gets an infinite one."""
+    weights, shifts = cute.make_rmem_tensor_like(scores), [cute.arch.fmax(running.top[row], LOWEST) for row in range(2)]
+    for index in range(cute.size(scores)):
+        weights[index] = exp2(scores[index] * scale - shifts[index >> 1 & 1])
+    return weights, [functools.reduce(operator.add, (weights[i] for i in row_of(scores, row))) for row in range(2)]
+
+
+def add(running: Running, totals: list[Float32]) -> None:
+    for row, total in enumerate(totals):
+        running.total[row] += total
 
 
 def rescale(acc: cute.Tensor, factors: cute.Tensor | list[Float32]) -> None:

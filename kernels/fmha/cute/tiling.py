@@ -19,8 +19,8 @@ def _padded(size: int) -> int:
 class Tiling:
     """A unit is 64 rows: `pack` query heads that share their keys, for each of 64 / `pack` tokens.
 
-    A warpgroup can hold 256 columns of the output. For a wider `pv_width`, two share one unit. Each multiplies half of
-    the head dim, and they add up their scores through shared memory.
+    A warpgroup can hold 256 columns of the output. For a wider `pv_width`, the two blocks of a cluster share their
+    units, and each takes half of the channels.
     """
 
     head_dim: int
@@ -31,6 +31,8 @@ class Tiling:
     stages: int
     pv_width: int
     p_path: str
+    q_path: str = "shared"
+    exact_top: bool = False  # whether each row's largest score must be found
 
     @property
     def halves(self) -> int:
@@ -38,7 +40,7 @@ class Tiling:
 
     @property
     def units(self) -> int:
-        return self.warpgroups // self.halves
+        return self.warpgroups
 
     @property
     def tokens(self) -> int:
@@ -59,19 +61,17 @@ class Tiling:
 
     @property
     def shared_bytes(self) -> int:
-        per_row = 2 * self.depth + self.block_n * (2 * (self.p_path == "shared") + 8 * (self.halves - 1))
-        return self.warpgroups * ROWS * per_row + 2 * self.stages * self.block_n * self.halves * (
-            self.depth + self.columns
-        )
+        per_row = 2 * self.depth + self.block_n * (2 * (self.p_path == "shared") + 4 * (self.halves - 1))
+        return self.warpgroups * ROWS * per_row + 2 * self.stages * self.block_n * (self.depth + self.columns)
 
     @property
     def registers(self) -> int:
         """For each computing thread, once the loading warpgroup has given up its own."""
-        return 160 if self.warpgroups == 3 else 240 if self.halves == 1 else 232
+        return 160 if self.warpgroups == 3 else 240
 
     @property
     def loading_registers(self) -> int:
-        return 32 if self.warpgroups == 3 else 24 if self.halves == 1 else 40
+        return 32 if self.warpgroups == 3 else 24
 
     @property
     def fits(self) -> bool:
@@ -96,6 +96,7 @@ def choose(
     warpgroups: int | None = None,
     block_n: int | None = None,
     stages: int | None = None,
+    exact_top: bool = False,
 ) -> Tiling:
     """The largest tile that fits beside the knobs given. `is_short`: one unit holds all the queries of a key head."""
     _check("p_path", p_path, P_PATHS)
@@ -104,14 +105,13 @@ def choose(
     _check("block_n", block_n, range(16, 257, 16))
     _check("stages", stages, range(1, 9))
     width = min(pv_width or 512, _padded(value_dim))
-    if width > 256 and warpgroups not in (None, 2):
-        raise NotImplementedError("a pv_width over 256 takes 2 warpgroups")
-    usual = 2 if width > 256 else 1 if is_short else 3 if max(head_dim, width) <= 64 else 2
+    usual = 1 if is_short else 3 if max(head_dim, width) <= 64 else 2
     pack = power_of_two(group) if is_short else math.gcd(group, ROWS)
-    depths = (3, 2) if is_short else (2,)
-    for keys in (block_n,) if block_n else (128, 96, 80, 64, 48, 32, 16):
+    depths = (3, 2) if is_short or usual == 3 else (2,)
+    for keys in (block_n,) if block_n else (128, 96, 64, 48, 32, 16):
         for count in (stages,) if stages else depths:
-            tiling = Tiling(head_dim, value_dim, pack, warpgroups or usual, keys, count, width, p_path or P_PATHS[0])
+            sizes = head_dim, value_dim, pack, warpgroups or usual, keys, count, width
+            tiling = Tiling(*sizes, p_path or P_PATHS[0], exact_top=exact_top)
             if tiling.fits:
                 return tiling
     raise NotImplementedError("these knobs need more shared memory or registers than an SM has")
