@@ -18,6 +18,7 @@ from runner.kernels.modulate.triton_rows import chain
 from runner.kernels.nvfp4.triton_linear import decode
 from runner.kernels.nvfp4.triton_quantize import quantize
 from runner.kernels.qknorm_rope.triton_rope import qknorm_rope
+from runner.kernels.sparse_attention.cute.forward import sparse_attention as cute_sparse_attention
 from runner.kernels.sparse_attention.triton_forward import sparse_attention
 from runner.kernels.swiglu.triton_swiglu import swiglu
 from runner.kernels.vsa.layer import vsa
@@ -36,13 +37,16 @@ for head_dim, q_len, p_path in ((64, 77, "shared"), (128, 1, None), (200, 77, No
         cute_attention(
             *fmha.inputs(2, 6, 2, q_len, 403, head_dim, BF16, GPU).values(), True, splits=splits, p_path=p_path
         )
+cute_attention(*fmha.inputs(2, 6, 2, 77, 403, 128, BF16, GPU).values(), normalize=False, splits=1)
 
 for tile in (64, 256):
     sizes = (2, [70, 9], 5, 6, 7, tile, 2, 48, BF16, GPU)
     tiled = sparse.inputs(*sizes)
     sparse_attention(**tiled)
     fp4_attention(**tiled, smooth_q="block")
-    vsa(**video.inputs(*sizes))
+    cute_sparse_attention(**tiled)
+    for language in ("triton", "cute"):
+        vsa(**video.inputs(*sizes), language=language)
 fp4_attention(*fmha.inputs(2, 2, 2, 203, 203, 128, BF16, GPU).values())
 
 layer = mamba.inputs(2, 141, 4, 2, 64, 36, 3, 4, GPU)

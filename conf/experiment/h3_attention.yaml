@@ -3,8 +3,8 @@
 show: [metrics]
 timeout: 1800  # the FP4 oracle visits 3·10¹¹ scores at 768p
 parts:
-  layer: {kernel: vsa, shape: [480p, 768p], backend: [triton, fastvideo, fastvideo_triton]}
-  kernel: {kernel: sparse_attention, shape: [480p, 768p], backend: [triton, fastvideo, fastvideo_triton, flex, flashinfer]}
+  layer: {kernel: vsa, shape: [480p, 768p], backend: [cute, triton, fastvideo, fastvideo_triton]}
+  kernel: {kernel: sparse_attention, shape: [480p, 768p], backend: [cute, triton, fastvideo, fastvideo_triton, flex, flashinfer]}
   dense_fp4:
     kernel: fp4_attention
     shape: [480p, 768p]

@@ -21,4 +21,4 @@ parts:
 stacks:  # no peer has FP4 linears on Hopper, so theirs are bf16 and quantise nothing
   eager: {backends: [eager, cublas_bf16], without: [quantize_*]}
   best peers: {backends: [eager, compile, cublas_bf16, flashinfer, fastvideo*], without: [quantize_*]}
-  ours: {backends: [triton]}
+  ours: {backends: [triton, cute]}

@@ -30,6 +30,9 @@ backends:
     _target_: runner.kernels.sparse_attention.triton_forward.prepare
     knobs: {stages: null}
     min_sm: 90
+  cute:
+    _target_: runner.kernels.sparse_attention.cute.forward.prepare
+    knobs: {stages: null}
   fastvideo:
     _target_: runner.kernels.sparse_attention.fastvideo.prepare
     knobs: {engine: sm90}

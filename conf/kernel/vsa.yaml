@@ -29,6 +29,9 @@ backends:
     _target_: runner.kernels.vsa.layer.vsa
     knobs: {stages: null}
     min_sm: 90
+  cute:
+    _target_: runner.kernels.vsa.layer.vsa
+    knobs: {language: cute, stages: null}
   fastvideo:
     _target_: runner.kernels.sparse_attention.fastvideo.layer
     knobs: {engine: sm90}

@@ -118,23 +118,29 @@ def attend(
         raise NotImplementedError(f"{stages} stages need more shared memory than the GPU has") from error
 
 
+def prepared(like: Tensor, fill: Callable[..., None]) -> Callable[..., tuple[Tensor, Tensor]]:
+    """A function of (q, k, v) that makes out and lse, and hands all five to `fill`."""
+    shape, device = like.shape, like.device
+
+    def call(q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+        check_heads(q, k=k, v=v)
+        if q.shape != shape or q.device != device:
+            raise ValueError(f"this was prepared for {list(shape)} on {device}")
+        out, lse = q.new_empty(shape), q.new_empty(shape[:3], dtype=torch.float32)
+        if out.numel():
+            fill(q, k, v, out, lse)
+        return out, lse
+
+    return call
+
+
 def prepare(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sizes: Tensor, *, stages: int | None = None
 ) -> Callable[..., tuple[Tensor, Tensor]]:
     """`sparse_attention` for this mask and these shapes, with its index built once. It then needs only (q, k, v)."""
     check_heads(q, k=k, v=v)
-    index, shape = build_index(mask, sizes, check_tiles(q, mask, sizes)), q.shape
-
-    def call(q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
-        check_heads(q, k=k, v=v)
-        if q.shape != shape or q.device != index.sizes.device:
-            raise ValueError(f"this was prepared for {list(shape)} on {index.sizes.device}")
-        out, lse = q.new_empty(shape), q.new_empty(shape[:3], dtype=torch.float32)
-        if out.numel():
-            attend(q, k, v, index, out, lse, stages)
-        return out, lse
-
-    return call
+    index = build_index(mask, sizes, check_tiles(q, mask, sizes))
+    return prepared(q, lambda q, k, v, out, lse: attend(q, k, v, index, out, lse, stages))
 
 
 def sparse_attention(

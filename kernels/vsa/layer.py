@@ -1,21 +1,45 @@
 """Our layer of video sparse attention. Only keys and values are ever laid out in tiles, by the pass that pools them.
 The attention kernel gathers its queries, adds the gated branch, and writes packed rows."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
 from torch.profiler import record_function
 
+from runner.kernels.sparse_attention import triton_forward, triton_index, triton_pairs
 from runner.kernels.sparse_attention.checks import check_heads
-from runner.kernels.sparse_attention.triton_forward import Packing, attend
-from runner.kernels.sparse_attention.triton_index import build_index
 from runner.kernels.vsa.triton_pool import pool
 from runner.kernels.vsa.triton_select import select
 from runner.references.video_tiles import Layout, geometry
 
 
+def _kernel(language: str) -> tuple[Callable[..., Any], Callable[..., None]]:
+    if language == "triton":
+        return triton_index.build_index, triton_forward.attend
+    if language != "cute":
+        raise ValueError(f"language must be triton or cute, not {language!r}")
+    from runner.kernels.sparse_attention.cute import forward
+
+    return triton_pairs.build_pairs, forward.attend
+
+
 def vsa(
-    q: Tensor, k: Tensor, v: Tensor, gate: Tensor, layout: Layout, sparsity: float = 0.8, *, stages: int | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor,
+    layout: Layout,
+    sparsity: float = 0.8,
+    *,
+    stages: int | None = None,
+    language: str = "triton",
 ) -> Tensor:
-    """q, k, v, gate and the result are [B,L,H,D], in the order that `layout` describes."""
+    """q, k, v, gate and the result are [B,L,H,D], in the order that `layout` describes.
+
+    `language` is the attention kernel's: triton, or cute, which is faster and needs Hopper.
+    """
+    build_index, attend = _kernel(language)
     check_heads(q, k=k, v=v, gate=gate)
     (batch, tokens, heads, head_dim), keep = q.shape, layout.keep(sparsity)
     if tokens != layout.tokens or min(*layout.video, *layout.tile) < 1 or min(layout.prefix, default=0) < 0:
@@ -33,7 +57,7 @@ def vsa(
         mask = select(scores, layout.prefix_tiles, keep, head_dim**-0.5)
         index = build_index(mask, tiling.sizes, layout.slots)
     with record_function("gate"):
-        packing = Packing(tiling.source, gate.transpose(1, 2), scores @ pooled_v)
+        packing = triton_forward.Packing(tiling.source, gate.transpose(1, 2), scores @ pooled_v)
     del scores, mask, pooled_q, pooled_k, pooled_v
     with record_function("attend"):
         out = q.new_empty(q.shape)
