@@ -1,10 +1,13 @@
+import importlib.util
 import math
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 import torch
 from dsa_cases import BF16, CASES, FP8, FP16, TRITON_ONLY, check
-from harness import QUICK, run, trial
+from harness import QUICK, ROOT, run, trial
 from hopper import SHARED_MEMORY, compiling_for_hopper, interpret, needs_triton
 
 from runner.kernels.dsa_index.scores import index_scores
@@ -81,6 +84,18 @@ def test_cuda_compiles_for_hopper_with_its_multiplies_overlapped(dtype, h, range
 
     cubin, report = nvrtc.compile_for_hopper(SOURCE, macros_for(dtype, h, 128, ranges))
     assert cubin.startswith(b"\x7fELF") and "serialized" not in report and "ignored" not in report
+
+
+def test_nvrtc_works_after_tilelang_is_loaded():
+    if not all(map(importlib.util.find_spec, ("tilelang", "cuda"))):
+        pytest.skip("needs TileLang and cuda-bindings")
+    program = """
+import tilelang, torch
+from runner.kernels.common.nvrtc import compile_for_hopper
+from runner.kernels.dsa_index.cuda_forward import SOURCE, macros_for
+print(compile_for_hopper(SOURCE, macros_for(torch.bfloat16, 8, 128, False))[0][:4])
+"""
+    assert "ELF" in subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
 
 
 def test_a_cubin_is_compiled_once(tmp_path, monkeypatch):

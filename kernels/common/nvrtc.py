@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from cuda.bindings import driver, nvrtc
+from cuda.bindings import driver
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from runner.kernels.common.disk_cache import cached
 
@@ -22,27 +23,41 @@ def _ok(reply: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
+@functools.cache
+def _compiler() -> ctypes.CDLL:
+    """By its own handle. cuda-bindings looks among global symbols, where TileLang puts a stand-in that aborts."""
+    return ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path)
+
+
+def _product(program: ctypes.c_void_p, name: str) -> bytes:
+    size = ctypes.c_size_t()
+    _ok((_compiler()[f"nvrtcGet{name}Size"](program, ctypes.byref(size)),))
+    data = ctypes.create_string_buffer(size.value)
+    _ok((_compiler()[f"nvrtcGet{name}"](program, data),))
+    return data.raw
+
+
 def compile_for_hopper(source: Path, macros: Macros) -> tuple[bytes, str]:
     """The cubin, and the compiler's report of registers and spills."""
     options = ["--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v", f"-I{HEADERS}"]
     options += [f"-D{name}={value}" for name, value in macros]
-    program = _ok(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
+    nvrtc, program = _compiler(), ctypes.c_void_p()
+    _ok((nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None),))
     try:
-        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        log = b" " * _ok(nvrtc.nvrtcGetProgramLogSize(program))
-        _ok(nvrtc.nvrtcGetProgramLog(program, log))
-        if int(failed):
-            raise RuntimeError(f"{source.name} does not compile: {log.decode()}")
-        cubin = b" " * _ok(nvrtc.nvrtcGetCUBINSize(program))
-        _ok(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return cubin, log.decode()
+        words = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+        failed, log = nvrtc.nvrtcCompileProgram(program, len(words), words), _product(program, "ProgramLog").decode()
+        if failed:
+            raise RuntimeError(f"{source.name} does not compile: {log}")
+        return _product(program, "CUBIN"), log
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
 def _cached_cubin(source: Path, macros: Macros) -> bytes:
     texts = [path.read_bytes() for path in (source, *sorted(HEADERS.glob("*.cuh")))]
-    return cached((texts, macros, _ok(nvrtc.nvrtcVersion())), ".cubin", lambda: compile_for_hopper(source, macros)[0])
+    version = ctypes.c_int(), ctypes.c_int()
+    _ok((_compiler().nvrtcVersion(*map(ctypes.byref, version)),))
+    return cached((texts, macros, [x.value for x in version]), ".cubin", lambda: compile_for_hopper(source, macros)[0])
 
 
 @functools.cache

@@ -82,10 +82,8 @@ def triton_launches():
 def _nvrtc_ptx(source, macros):
     from runner.kernels.common import nvrtc
 
-    with (
-        mock.patch.object(nvrtc.nvrtc, "nvrtcGetCUBINSize", nvrtc.nvrtc.nvrtcGetPTXSize),
-        mock.patch.object(nvrtc.nvrtc, "nvrtcGetCUBIN", nvrtc.nvrtc.nvrtcGetPTX),
-    ):
+    product = nvrtc._product
+    with mock.patch.object(nvrtc, "_product", lambda program, name: product(program, name.replace("CUBIN", "PTX"))):
         return nvrtc.compile_for_hopper(source, macros)[0].decode()
 
 
