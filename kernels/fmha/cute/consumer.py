@@ -9,11 +9,17 @@ import cutlass
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
-from runner.kernels.fmha.cute import softmax
+from runner.kernels.fmha.cute import exchange, softmax
 from runner.kernels.fmha.cute.buffers import Buffers, Ring
 from runner.kernels.fmha.cute.results import Results
 from runner.kernels.fmha.cute.schedule import Item, Sizes, item_at, turns
 from runner.kernels.fmha.cute.worker import Worker, weigh_first, weigh_quickly
+
+
+def _complete(worker: Worker, scores: cute.Tensor, count: Int32) -> None:
+    worker.buffers.k.release(count)
+    if worker.buffers.scores:
+        exchange.add_up(worker.buffers.own_scores(), count, scores)
 
 
 @cute.jit
@@ -28,7 +34,7 @@ def _first_step(worker: Worker, count: Int32, turn: Int32, seen: list[Int32]) ->
     scores = worker.start_scores(count)
     worker.acc.fill(0.0)
     warpgroup.wait_group(0)
-    worker.buffers.k.release(count)
+    _complete(worker, scores, count)
     _hide_if_needed(scores, seen)
     weigh_first(worker, scores)
     worker.hand_over()
@@ -42,7 +48,7 @@ def _step(worker: Worker, count: Int32, seen: list[Int32] | None) -> None:
     worker.start_values(count - 1)
     worker.pass_turn()
     warpgroup.wait_group(1)
-    worker.buffers.k.release(count)
+    _complete(worker, scores, count)
     if seen:
         softmax.hide(scores, seen)
     if not is_quick:  # under this warpgroup's own P·V too
@@ -98,7 +104,7 @@ def consume(buffers: Buffers, results: Results, sizes: Sizes, scale: Float32, ti
     if worker.number == tiling.warpgroups - 1:
         Worker.pass_turn(worker)  # inside a branch, the DSL takes a method's object to be changed
     before = Int32(0)
-    for turn in cutlass.range(turns(sizes), unroll=1):
+    for turn in cutlass.range(turns(sizes, tiling.halves), unroll=1):
         item = item_at(turn, sizes, tiling)
         if (item.only < 0) | (item.only == worker.number):
             _work(worker, item, turn, before, sizes, results)
@@ -107,3 +113,5 @@ def consume(buffers: Buffers, results: Results, sizes: Sizes, scale: Float32, ti
         before += item.tiles
     if worker.number == 0:  # so that no barrier is left half met
         Worker.wait_for_turn(worker)
+    if cutlass.const_expr(tiling.halves > 1):  # the other block has yet to say that it read the last scores
+        buffers.own_scores().await_empty(before)

@@ -9,8 +9,8 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
 from runner.kernels.common import cute_tools
-from runner.kernels.fmha.cute import consumer, wide
 from runner.kernels.fmha.cute.buffers import allocate, initialise
+from runner.kernels.fmha.cute.consumer import consume
 from runner.kernels.fmha.cute.producer import Operand, Source, describe, produce
 from runner.kernels.fmha.cute.results import MERGE_THREADS, Results, merge
 from runner.kernels.fmha.cute.schedule import Sizes
@@ -41,8 +41,7 @@ def forward(
     else:
         if cutlass.const_expr(tiling.warpgroups > 1):
             cute.arch.setmaxregister_increase(tiling.registers)
-        role = wide if cutlass.const_expr(tiling.halves > 1) else consumer
-        role.consume(buffers, results, sizes, Float32(math.log2(math.e) / math.sqrt(tiling.head_dim)), tiling)
+        consume(buffers, results, sizes, Float32(math.log2(math.e) / math.sqrt(tiling.head_dim)), tiling)
 
 
 @cute.jit

@@ -61,11 +61,8 @@ class Worker:
         cute.arch.sync_warp()
         self.buffers.q.release(turn)
 
-    def new_scores(self) -> cute.Tensor:
-        return cute.make_rmem_tensor(self.qk.partition_shape_C((ROWS, self.tiling.block_n)), Float32)
-
-    def start_scores(self, count: Int32, scores: cute.Tensor | None = None) -> cute.Tensor:
-        scores = self.new_scores() if scores is None else scores
+    def start_scores(self, count: Int32) -> cute.Tensor:
+        scores = cute.make_rmem_tensor(self.qk.partition_shape_C((ROWS, self.tiling.block_n)), Float32)
         self._start(self.qk, scores, self.q, self.k[None, None, None, self.buffers.k.slot(count)], False)
         return scores
 
@@ -118,18 +115,14 @@ def weigh_first(worker: Worker, scores: cute.Tensor) -> None:
     worker.narrow(scores)
 
 
-def weigh_exactly(worker: Worker, scores: cute.Tensor) -> None:
-    softmax.absorb(scores, worker.running, worker.scale, False)
-    worker.narrow(scores)
-    softmax.rescale(worker.acc, worker.running.decay)
-
-
 @cute.jit
 def weigh_quickly(worker: Worker, scores: cute.Tensor) -> None:
     """Against the tops that the rows already have. Only a warp whose weights grow too large looks for new ones."""
     weights, totals = softmax.attempt(scores, worker.running, worker.scale)
     worker.narrow(weights)
     if cute.arch.vote_any_sync(totals[0] + totals[1] > softmax.HEAVIEST[worker.dtype]):
-        weigh_exactly(worker, scores)
+        softmax.absorb(scores, worker.running, worker.scale, False)
+        Worker.narrow(worker, scores)  # inside a branch, the DSL takes a method's object to be changed
+        softmax.rescale(worker.acc, worker.running.decay)
     else:
         softmax.add(worker.running, totals)
