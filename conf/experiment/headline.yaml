@@ -17,6 +17,6 @@ parts:
   fusions: {kernel: [rmsnorm_modulate, residual_modulate, modulate_chain, swiglu, qknorm_rope], shape: 480p, backend: triton}
   linears: {kernel: [nvfp4_quantize, nvfp4_linear], shape: 480p, backend: triton}
   fp8: {kernel: fp8_linear, shape: 480p, backend: cublas}
-  sparse: {kernel: [sparse_attention, vsa], shape: [480p, 768p], backend: [cute, triton]}
+  sparse: {kernel: [sparse_attention, vsa], shape: [480p, 768p], backend: cute}
   fp4: {kernel: fp4_attention, shape: 480p, backend: triton, baseline: none}
   fp4_in_bf16: {kernel: fmha, shape: 480p, backend: cudnn}

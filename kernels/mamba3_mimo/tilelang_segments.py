@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import tilelang.language as T
 
-from runner.kernels.common.layouts import SHARED_MEMORY
-
 COLUMNS = 64  # of the value width, for each block
 LOG2E = math.log2(math.e)
 # TileLang always asks for one block on each SM, and the compiler then spends the registers that a second would need.
@@ -54,28 +52,15 @@ class Layer(NamedTuple):
         return self.channels, self.slices * COLUMNS
 
     @property
-    def _tile_bytes(self) -> int:
+    def shared_bytes(self) -> int:
         rows, width = self.rows, self.channels + 4 * (not self.tensor_cores)
         operands = 2 * rows * width + (2 * rows + self.channels) * COLUMNS + rows * rows
         sums = rows * (COLUMNS + 8) + self.chunk * (self.channels // 2 + 6)
         return operands * (4 if self.dtype == "float32" else 2) + 4 * sums + 256  # and alignment
 
     @property
-    def _weight_bytes(self) -> int:
-        return 4 * self.rank * (2 * self.state_dim + 3 * COLUMNS)
-
-    @property
-    def keeps_weights(self) -> bool:
-        """In shared memory, if that costs no block. They do not last in L1."""
-        return self._tile_bytes + self._weight_bytes <= (SHARED_MEMORY + 1024) // self.blocks_per_sm - 1024
-
-    @property
-    def shared_bytes(self) -> int:
-        return self._tile_bytes + self._weight_bytes * self.keeps_weights
-
-    @property
     def blocks_per_sm(self) -> int:
-        return 2 if self._tile_bytes <= 113 * 1024 else 1
+        return 2 if self.shared_bytes <= 113 * 1024 else 1
 
 
 def turn(phase: Any) -> tuple[Any, Any]:
@@ -106,7 +91,6 @@ def program(layer: Layer, writes_output: bool) -> Any:
     # A thread rotates 8 channels of a token, and scales 4 of its values, for every rank.
     ROTATIONS, SCALINGS = -(-C * N // 8 // THREADS), -(-C * COLUMNS // 4 // THREADS)
     B, S, STATES = (T.dynamic(name) for name in ("B", "S", "STATES"))
-    held = "float32" if layer.keeps_weights else weight
     bounds = LAUNCH_BOUNDS.format(blocks=layer.blocks_per_sm)
 
     def share(number: Any, thread: Any, width: int, size: int) -> tuple[Any, Any]:
@@ -116,18 +100,6 @@ def program(layer: Layer, writes_output: bool) -> Any:
 
     def token_of(row: Any) -> Any:
         return T.min(row // R, C - 1)
-
-    def weight_at(pair: tuple[Any, Any], head: Any, r: Any, left: Any, place: Any) -> Any:
-        whole, kept = pair
-        return kept[r, place] if layer.keeps_weights else whole[head, r, left + place]
-
-    @T.macro
-    def keep(whole: Any, kept: Any, head: Any, left: Any, thread: Any) -> None:
-        width = int(kept.shape[1])
-        for number in T.unroll(-(-R * width // THREADS)):
-            r, place = share(number, thread, width, 1)
-            if r < R:
-                kept[r, place] = whole[head, r, T.min(left + place, whole.shape[2] - 1)]
 
     @T.macro
     def publish() -> None:
@@ -148,10 +120,10 @@ def program(layer: Layer, writes_output: bool) -> Any:
 
     @T.macro
     def rotate(raw: Any, bias: Any, tile: Any, number: Any, head: Any, t: Any, n: Any, cos: Any, sin: Any) -> None:
-        offset, rotated = T.alloc_local([8], held), T.alloc_local([8], "float32")
+        offset, rotated = T.alloc_local([8], weight), T.alloc_local([8], "float32")
         for r in T.unroll(R, explicit=True):
             for e in T.vectorized(8):
-                offset[e] = weight_at(bias, head, r, 0, n + e)
+                offset[e] = bias[head, r, n + e]
             for e in T.unroll(4):
                 x = _wide(raw[number, r, 2 * e]) + _wide(offset[2 * e])
                 y = _wide(raw[number, r, 2 * e + 1]) + _wide(offset[2 * e + 1])
@@ -162,7 +134,7 @@ def program(layer: Layer, writes_output: bool) -> Any:
 
     @T.macro
     def fetch(sources: Any, targets: Any, b: Any, head: Any, first: Any, thread: Any) -> None:
-        """What a chunk needs first. It is loaded during the chunk before."""
+        """What a chunk needs first. It starts after the last product of the chunk before, whose fence would wait."""
         angles, adt, dt, trap = sources
         raw_angles, steps, schedule = targets
         for number in T.unroll(ROTATIONS):
@@ -217,21 +189,10 @@ def program(layer: Layer, writes_output: bool) -> Any:
             raw_angles, steps = T.alloc_local([ROTATIONS, 4], "float32"), T.alloc_local([ROTATIONS], "float32")
             schedule = T.alloc_local([5], "float32")
             four, cos, sin = _quad("float32"), _quad("float32"), _quad("float32")
-            scale_v, scale_z, scale_o = _quad(held), _quad(held), _quad(held)
+            scale_v, scale_z, scale_o = _quad(weight), _quad(weight), _quad(weight)
             carried = T.alloc_var("float32", init=0)
-            kept_q, kept_k = T.alloc_shared([R, N], "float32"), T.alloc_shared([R, N], "float32")
-            kept_v, kept_z = T.alloc_shared([R, COLUMNS], "float32"), T.alloc_shared([R, COLUMNS], "float32")
-            kept_o = T.alloc_shared([R, COLUMNS], "float32")
 
             fetch((angles, adt, dt, trap), (raw_angles, steps, schedule), b, head, segment * length, thread)
-            if layer.keeps_weights:
-                keep(k_bias, kept_k, head, 0, thread)
-                keep(mimo_v, kept_v, head, left, thread)
-                if writes_output:
-                    keep(q_bias, kept_q, head, 0, thread)
-                    keep(mimo_o, kept_o, head, left, thread)
-                    if layer.gate:
-                        keep(mimo_z, kept_z, head, left, thread)
             T.clear(state)
             if layer.angles <= thread and thread < DECAY:  # pairs that are not rotated
                 for t in T.serial(C):
@@ -295,16 +256,16 @@ def program(layer: Layer, writes_output: bool) -> Any:
                             four[e] = sums[t, n // 2 + e]
                         for e in T.unroll(4):
                             cos[e], sin[e] = turn(four[e])
-                        rotate(raw_k, (k_bias, kept_k), keys, number, head, t, n, cos, sin)
+                        rotate(raw_k, k_bias, keys, number, head, t, n, cos, sin)
                         if writes_output:
-                            rotate(raw_q, (q_bias, kept_q), queries, number, head, t, n, cos, sin)
+                            rotate(raw_q, q_bias, queries, number, head, t, n, cos, sin)
                 for number in T.unroll(SCALINGS):
                     t, p = share(number, thread, COLUMNS, 4)
                     if t < C and left + p < P:
                         remaining = later[t] * T.exp2(sums[C - 1, DECAY] - sums[t, DECAY])
                         for r in T.unroll(R, explicit=True):
                             for e in T.vectorized(4):
-                                scale_v[e] = weight_at((mimo_v, kept_v), head, r, left, p + e)
+                                scale_v[e] = mimo_v[head, r, left + p + e]
                             for e in T.unroll(4):
                                 four[e] = _wide(raw_v[number, e]) * _wide(scale_v[e])
                             if writes_output:
@@ -319,7 +280,6 @@ def program(layer: Layer, writes_output: bool) -> Any:
                 for i, j in T.Parallel(CHANNELS, COLUMNS):
                     state[i, j] *= fading
                 publish()
-                fetch((angles, adt, dt, trap), (raw_angles, steps, schedule), b, head, first + C, thread)
                 product(keys, weighted, state, turn_a=True)
 
                 if writes_output:
@@ -336,6 +296,9 @@ def program(layer: Layer, writes_output: bool) -> Any:
                     publish()
                     product(mixing, values, total)
                     T.copy(total, results[:, :COLUMNS])
+
+                fetch((angles, adt, dt, trap), (raw_angles, steps, schedule), b, head, first + C, thread)
+                if writes_output:
                     T.sync_threads()
 
                     for number in T.unroll(SCALINGS):
@@ -347,15 +310,15 @@ def program(layer: Layer, writes_output: bool) -> Any:
                                 for e in T.vectorized(4):
                                     four[e] = results[t * R + r, p + e]
                                 for e in T.vectorized(4):
-                                    scale_o[e] = weight_at((mimo_o, kept_o), head, r, left, p + e)
+                                    scale_o[e] = mimo_o[head, r, left + p + e]
                                 if layer.skip:
                                     for e in T.vectorized(4):
-                                        scale_v[e] = weight_at((mimo_v, kept_v), head, r, left, p + e)
+                                        scale_v[e] = mimo_v[head, r, left + p + e]
                                     for e in T.unroll(4):
                                         four[e] += _wide(D[head]) * _wide(raw_v[number, e]) * _wide(scale_v[e])
                                 if layer.gate:
                                     for e in T.vectorized(4):
-                                        scale_z[e] = weight_at((mimo_z, kept_z), head, r, left, p + e)
+                                        scale_z[e] = mimo_z[head, r, left + p + e]
                                     for e in T.unroll(4):
                                         gate = _wide(raw_z[number, e]) * _wide(scale_z[e])
                                         four[e] *= gate * _sigmoid(gate)

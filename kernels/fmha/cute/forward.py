@@ -40,9 +40,8 @@ def _launch(
 ) -> None:
     (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, value_dim) = q.shape, v.shape
     group, rows = heads // kv_heads, batch * heads * q_len
-    tiling = choose(
-        head_dim, value_dim, group, power_of_two(group) * q_len <= ROWS, exact_top=len(outputs) > 2, **knobs
-    )
+    is_short, is_raw = power_of_two(group) * q_len <= ROWS, len(outputs) > 2
+    tiling = choose(head_dim, value_dim, group, is_short, exact_top=is_raw, **knobs)
     processors = torch.cuda.get_device_properties(q.device).multi_processor_count
     sizes = plan(tiling, (batch, kv_heads, group, q_len, kv_len), causal, processors, splits)
     if sizes.items >= 2**30:

@@ -23,15 +23,14 @@ def describe(k: Operand, v: Operand, work: Work, tiling: Tiling, dtype: Any) -> 
     for x in (k, v):
         start = cute.make_ptr(dtype, x.address, cute.AddressSpace.gmem, assumed_align=16)
         shape = (work.parts * ROWS, tiling.head_dim, work.heads, work.batch)
-        tensor = cute.make_tensor(
-            start, cute.make_layout(shape, stride=(x.row_stride, 1, x.head_stride, x.batch_stride))
-        )
+        strides = x.row_stride, 1, x.head_stride, x.batch_stride
+        tensor = cute.make_tensor(start, cute.make_layout(shape, stride=strides))
         sources.append(Source(*cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), tensor, box, BOX)))
     return tuple(sources)
 
 
 def _fill(ring: Ring, count: Int32, source: Source, sequence: cute.Tensor, entries: Any, tiling: Tiling) -> None:
-    """A slot is [64 channels, 2 parts, the channels' halves]."""
+    """A slot holds both parts' boxes of the first 64 channels, then those of the rest."""
     barrier, size = ring.claim(count), BOX[0] * BOX[1]
     for half in range(tiling.depth // BOX[1]):
         for member in range(2):
@@ -69,9 +68,8 @@ def _gather(
             piece = 2 * step + (lane & 1)
             is_inside = tiling.depth == tiling.head_dim or piece < tiling.head_dim // 8
             source = at(q.address, tiles.element_type, first + Int64(piece * Int32(is_inside) * 8), 8).iterator
-            swizzled = (
-                (row >> 6) * ROWS * tiling.depth + step // 4 * ROWS * 64 + (row & 63) * 64 + ((piece ^ row) & 7) * 8
-            )
+            box = (row >> 6) * (tiling.depth // 64) + step // 4
+            swizzled = (box * ROWS + (row & 63)) * 64 + ((piece ^ row) & 7) * 8
             _copy(base + swizzled, source, 16 * Int32((token >= 0) & is_inside))
     cute.arch.cp_async_commit_group()
     cute.arch.cp_async_wait_group(0)
@@ -83,21 +81,14 @@ def _copy(target: cute.Pointer, source: cute.Pointer, size: Int32) -> None:
 
 
 @cute.jit
-def draw(
-    buffers: Buffers,
-    q: Operand,
-    work: Work,
-    tiling: cutlass.Constexpr,
-    is_packed: cutlass.Constexpr,
-) -> None:
+def draw(buffers: Buffers, q: Operand, work: Work, tiling: cutlass.Constexpr, is_packed: cutlass.Constexpr) -> None:
     turn, is_open, notice = Int32(0), cutlass.Boolean(True), buffers.notice
     while is_open:
         Ring.await_empty(buffers.q, turn)
         number = Int32(cute.arch.block_idx()[0])
         if (turn > 0) & (cute.arch.lane_idx() == 0):
-            number = cute.arch.grid_dim()[0] + cute.arch.atomic_add(
-                at(work.drawn, Int32, Int64(0), 1).iterator, Int32(1)
-            )
+            drawn = cute.arch.atomic_add(at(work.drawn, Int32, Int64(0), 1).iterator, Int32(1))
+            number = cute.arch.grid_dim()[0] + drawn
         number = cute.arch.shuffle_sync(number, 0)
         pair, shared, steps = Int32(0), Int32(0), Int32(0)
         if number < work.pairs:
