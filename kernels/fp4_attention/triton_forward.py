@@ -40,7 +40,8 @@ def _absorb(
         shift, offsets = tl.maximum(shift, -HUGE), tl.minimum(offsets, HUGE)
     units = tl.exp2(peaks * scale - shift[:, None]) * (FACTOR * 2**7 / 6)
     codes = tl.exp2(groups * scale + offsets[:, :, None])
-    weights = weigh(codes, nearest(units, 2.0, 3).to(tl.float16)[:, :, None]).reshape(scores.shape)
+    rounded = nearest(tl.minimum(units, 448.0 * 2**7) if FACTOR > 1 else units, 2.0, 3)  # e4m3
+    weights = weigh(codes, rounded.to(tl.float16)[:, :, None]).reshape(scores.shape)
     decay = tl.exp2(top - shift)
     total = total * decay + tl.sum((codes * units[:, :, None]).reshape(scores.shape), 1)
     return dot(weights, v, acc * decay[:, None]), new_top, total
