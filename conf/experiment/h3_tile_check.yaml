@@ -9,4 +9,4 @@ hydra:
       recipe: gaussian
 parts:
   fp4: {kernel: fp4_attention, kernel.pattern: [sparse, dense]}
-  bf16: {kernel: sparse_attention, backend: [triton, fastvideo_triton, eager]}
+  bf16: {kernel: sparse_attention, backend: [cute, triton, fastvideo_triton, eager]}
