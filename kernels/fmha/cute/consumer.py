@@ -9,17 +9,11 @@ import cutlass
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
-from runner.kernels.fmha.cute import exchange, softmax
+from runner.kernels.fmha.cute import softmax
 from runner.kernels.fmha.cute.buffers import Buffers, Ring
 from runner.kernels.fmha.cute.results import Results
 from runner.kernels.fmha.cute.schedule import Item, Sizes, item_at, turns
 from runner.kernels.fmha.cute.worker import Worker, weigh_first, weigh_quickly
-
-
-def _complete(worker: Worker, scores: cute.Tensor, count: Int32) -> None:
-    worker.buffers.k.release(count)
-    if worker.buffers.scores:
-        exchange.add_up(worker.buffers.own_scores(), count, scores)
 
 
 @cute.jit
@@ -34,10 +28,9 @@ def _first_step(worker: Worker, count: Int32, turn: Int32, seen: list[Int32]) ->
     scores = worker.start_scores(count)
     worker.acc.fill(0.0)
     warpgroup.wait_group(0)
-    _complete(worker, scores, count)
+    worker.complete(scores, count)
     _hide_if_needed(scores, seen)
     weigh_first(worker, scores)
-    worker.hand_over()
 
 
 def _step(worker: Worker, count: Int32, seen: list[Int32] | None) -> None:
@@ -48,11 +41,10 @@ def _step(worker: Worker, count: Int32, seen: list[Int32] | None) -> None:
     worker.start_values(count - 1)
     worker.pass_turn()
     warpgroup.wait_group(1)
-    _complete(worker, scores, count)
-    if seen:
-        softmax.hide(scores, seen)
-    if not is_quick:  # under this warpgroup's own P·V too
-        softmax.absorb(scores, worker.running, worker.scale, False)
+    if is_quick:
+        worker.complete(scores, count)
+    else:  # under this warpgroup's own P·V too
+        worker.weigh(scores, count, seen, False)
         worker.buffers.v.wait(count - 1)  # long over; its branch keeps ptxas from moving that below the next line
     warpgroup.wait_group(0)
     worker.buffers.v.release(count - 1)

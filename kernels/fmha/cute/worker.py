@@ -4,7 +4,7 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
 from cutlass.utils import hopper_helpers
 
-from runner.kernels.fmha.cute import softmax
+from runner.kernels.fmha.cute import exchange, softmax
 from runner.kernels.fmha.cute.buffers import Buffers
 from runner.kernels.fmha.cute.results import Results, pair, store
 from runner.kernels.fmha.cute.schedule import Item, Sizes, divide, keys_seen, own_half
@@ -70,17 +70,32 @@ class Worker:
         self.buffers.v.wait(count)
         self._start(self.pv, self.acc, self.p, self.v[None, None, None, self.buffers.v.slot(count)], True)
 
+    def complete(self, scores: cute.Tensor, count: Int32) -> None:
+        """Once their multiply has ended."""
+        self.buffers.k.release(count)
+        if self.buffers.scores:
+            exchange.add_up(self.buffers.own_scores(), count, scores)
+
+    def weigh(self, scores: cute.Tensor, count: Int32, seen: list[Int32] | None, is_first: bool) -> None:
+        """In place, against each row's true top."""
+        self.complete(scores, count)
+        if seen:
+            softmax.hide(scores, seen)
+        softmax.absorb(scores, self.running, self.scale, is_first)
+
     def narrow(self, weights: cute.Tensor) -> None:
         for index in range(cute.size(self.pairs)):
             self.pairs[index] = pair(weights[2 * index], weights[2 * index + 1], self.dtype)
 
-    def hand_over(self) -> None:
-        """The weights, to the second multiply."""
+    def hand_over(self, weights: cute.Tensor | None = None) -> None:
+        """To the second multiply: these weights, or those that were narrowed last."""
+        if weights is not None:
+            self.narrow(weights)
         if self.buffers.p is not None:
-            weights = self._weights(self.qk.partition_shape_C((ROWS, self.tiling.block_n)))
+            narrow = self._weights(self.qk.partition_shape_C((ROWS, self.tiling.block_n)))
             atom = cute.make_copy_atom(warp.StMatrix8x8x16bOp(num_matrices=4), self.dtype)
             copy = cute.make_tiled_copy_C(atom, self.qk).get_slice(self.thread)
-            cute.copy(atom, copy.retile(weights), copy.partition_D(self.buffers.p[None, None, self.number]))
+            cute.copy(atom, copy.retile(narrow), copy.partition_D(self.buffers.p[None, None, self.number]))
             cute.arch.fence_view_async_shared()
             cute.arch.barrier(barrier_id=OWN + self.number, number_of_threads=128)
 
@@ -112,7 +127,7 @@ class Worker:
 
 def weigh_first(worker: Worker, scores: cute.Tensor) -> None:
     softmax.absorb(scores, worker.running, worker.scale, True)
-    worker.narrow(scores)
+    worker.hand_over(scores)
 
 
 @cute.jit
