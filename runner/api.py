@@ -1,15 +1,15 @@
 """Measuring a callable from a notebook or a test, in this process."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from runner.checking.given import varied
+from runner.checking.inputs import is_float
 from runner.execute.support import choose_timer
 from runner.measure.device import describe
-from runner.measure.inputs import is_float
 from runner.measure.spec import Backend, Conditions, Operator, Sampling, Wrong
 from runner.measure.trial import Trial
 from runner.records.schema import Record, new_record
@@ -38,16 +38,9 @@ def benchmark(
     device = tensors[0].device
     dtype = next((x.dtype for x in tensors if is_float(x)), tensors[0].dtype)
     timer = choose_timer(timer, device.type, mode)
-    # Scaling gives other values, yet keeps signs, order and zeros, and so keeps most inputs valid.
-    factors = itertools.chain([1.0], itertools.cycle(0.75 - step / 128 for step in range(32)))
-
-    def make_inputs() -> list[Any]:
-        factor = next(factors)
-        return [x.detach() * factor if is_float(x) and factor != 1 else x for x in inputs]
-
     peer = baseline or reference
     trial = Trial(
-        Operator(make_inputs, reference, dtype),
+        Operator(varied(inputs), reference, dtype),
         Backend(_name(function), lambda: function, inplace=inplace),
         Conditions(device, timer, mode == "bwd", sampling=dataclasses.replace(Sampling(), budget_s=budget_s)),
         baselines=[Backend(_name(peer), lambda: peer, inplace=inplace)],

@@ -2,8 +2,8 @@
 
 import torch
 
-from runner.measure.accuracy import Truth
-from runner.measure.workload import name_outputs
+from runner.checking.accuracy import Truth
+from runner.checking.workload import name_outputs
 
 BF16, FP16, CPU = torch.bfloat16, torch.float16, torch.device("cpu")
 # (batch, prefix, frames, height, width, tile, heads, head_dim)

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.measure import statistics
-from runner.measure.sampling import Sampler
 from runner.measure.spec import Sampling
+from runner.timing import statistics
+from runner.timing.sampling import Sampler
 
 TIMES = st.floats(0.1, 1e6)
 

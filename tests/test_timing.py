@@ -9,8 +9,8 @@ import torch
 from harness import normal, trial
 
 from runner import benchmark
-from runner.measure import timers
 from runner.measure.spec import Sampling
+from runner.timing import timers
 
 FP32 = torch.float32
 MILLISECOND = 2_000_000  # cycles, at 2 GHz or less

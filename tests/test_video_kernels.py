@@ -90,8 +90,8 @@ def test_a_delta_s_of_zeros_changes_nothing(device, launches):
 
 def most_bytes(function, values, **keywords):
     """What a call allocates at its peak. Kernels are compiled, and not run."""
-    from runner.measure.memory import peak_bytes
-    from runner.measure.subject import Call
+    from runner.checking.subject import Call
+    from runner.timing.memory import peak_bytes
 
     with compiling_for_hopper():
         function(**values, **keywords)

@@ -1,1 +1,1 @@
-"""Checking and timing one case. This is the only package that runs a kernel."""
+"""One case from its config to its measured fields. This is what a child process runs."""

@@ -11,8 +11,8 @@ import pynvml
 import torch
 
 from runner.errors import UsageError
-from runner.measure.ceilings import measure_ceilings
-from runner.measure.telemetry import handle_of
+from runner.timing.ceilings import measure_ceilings
+from runner.timing.telemetry import handle_of
 
 
 def choose_device(name: str) -> torch.device:

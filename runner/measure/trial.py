@@ -12,19 +12,19 @@ from typing import Any
 
 import torch
 
+from runner.checking.error_map import save_error_map
+from runner.checking.findings import findings
+from runner.checking.gradcheck import gradcheck
+from runner.checking.precision import full_precision
+from runner.checking.subject import Subject
+from runner.checking.workload import Workload
 from runner.errors import one_line
-from runner.measure import statistics, telemetry
-from runner.measure.error_map import save_error_map
-from runner.measure.findings import findings
-from runner.measure.gradcheck import gradcheck
-from runner.measure.memory import peak_bytes
-from runner.measure.precision import full_precision
-from runner.measure.sampling import Sampler
 from runner.measure.spec import Backend, Conditions, MeasurementError, Operator, Wrong, synchronize
-from runner.measure.stages import stage_times
-from runner.measure.subject import Subject
-from runner.measure.timers import TIMERS, ColdCache, Wall
-from runner.measure.workload import Workload
+from runner.timing import statistics, telemetry
+from runner.timing.memory import peak_bytes
+from runner.timing.sampling import Sampler
+from runner.timing.stages import stage_times
+from runner.timing.timers import TIMERS, L2Flush, Wall
 
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "bad_alloc")
 WALL_SHARE = 0.1  # of the budget, where another timer gives the latency
@@ -84,7 +84,7 @@ class Trial:
                     self.fields["saved_mib"] = theirs - self.fields["peak_mib"]
             if self.trace or self.conditions.timer == "none":
                 with self._phase("trace"):
-                    self._showcase()
+                    self._traced_call()
         return self._known() | {"status": "pass"}
 
     def failed(self, error: Exception) -> dict[str, Any]:
@@ -150,8 +150,8 @@ class Trial:
         device, name = self.conditions.device, self.conditions.timer
         subjects = [self.subject] + ([baseline] if baseline and baseline is not self.subject else [])
         with self._phase("instruments"):
-            chill, monitor = ColdCache(device), telemetry.Telemetry(device)
-            wall, timer = Wall(device, chill), TIMERS[name](device, chill)
+            flush_l2, monitor = L2Flush(device), telemetry.Telemetry(device)
+            wall, timer = Wall(device, flush_l2), TIMERS[name](device, flush_l2)
         with self._phase("timing"), _no_collections():
             Sampler(self.conditions.sampling, self.conditions.seed).warm_up(wall, subjects)
             if not self.conditions.backward:
@@ -184,7 +184,7 @@ class Trial:
         # Launching and waiting for any kernel takes some 10 µs, which is no fault of this one.
         self.fields["flags"] += ["host_bound"] * (wall_us > 2 * latency.value + 10)
 
-    def _showcase(self) -> None:
+    def _traced_call(self) -> None:
         """One warmed call inside an NVTX range named `call`, for ncu and for the saved trace."""
         device = self.conditions.device
         call = self.subject.stage(1)

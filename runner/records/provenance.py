@@ -29,7 +29,8 @@ def file_digest(path: str | Path) -> str | None:
 @functools.cache
 def harness_digest() -> str:
     """The code that takes every measurement."""
-    return digest([file_digest(path) for path in sorted(PACKAGE.glob("measure/*.py"))])
+    files = (path for folder in ("measure", "checking", "timing") for path in sorted(PACKAGE.glob(f"{folder}/**/*.py")))
+    return digest([file_digest(path) for path in files])
 
 
 @functools.cache

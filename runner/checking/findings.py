@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from runner.measure.accuracy import Errors, Truth
-from runner.measure.subject import Subject
+from runner.checking.accuracy import Errors, Truth
+from runner.checking.subject import Subject
 
 WORST: dict[str, Callable[[list[float]], float]] = {"max_abs": max, "max_rel": max, "rel_l2": max, "cosine": min}
 

@@ -7,8 +7,8 @@ import tracemalloc
 import torch
 from torch.autograd import profiler
 
+from runner.checking.subject import Call
 from runner.measure.spec import synchronize
-from runner.measure.subject import Call
 
 PYTHON_NOISE = 2**16  # bytes of Python objects that any call makes
 

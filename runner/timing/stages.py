@@ -2,10 +2,10 @@
 
 from torch.autograd import DeviceType, profiler
 
+from runner.checking.subject import Subject
 from runner.measure.spec import synchronize
-from runner.measure.statistics import median
-from runner.measure.subject import Subject
-from runner.measure.timers import ColdCache, busy_time
+from runner.timing.statistics import median
+from runner.timing.timers import L2Flush, busy_time
 
 CALLS = 3
 
@@ -14,16 +14,16 @@ def stage_times(subject: Subject, timer: str) -> dict[str, float]:
     """NAME_us for each of the operator's stages that this backend marks: the device's busy time, or a CPU's elapsed."""
     if subject.device.type == "cuda" and timer != "cupti":
         return {}
-    chill = ColdCache(subject.device)
-    calls = [_one_call(subject, index % 2, chill) for index in range(CALLS)]
+    flush_l2 = L2Flush(subject.device)
+    calls = [_one_call(subject, index % 2, flush_l2) for index in range(CALLS)]
     found = {name: [call[name] for call in calls if name in call] for name in subject.operator.stages}
     return {f"{name}_us": median(times) for name, times in found.items() if times}
 
 
-def _one_call(subject: Subject, index: int, chill: ColdCache) -> dict[str, float]:
+def _one_call(subject: Subject, index: int, flush_l2: L2Flush) -> dict[str, float]:
     on_gpu, call = subject.device.type == "cuda", subject.stage(index)
     with profiler.profile(use_device="cuda" if on_gpu else None, use_kineto=True) as session:
-        chill()
+        flush_l2()
         synchronize(subject.device)
         result = call.run()
         synchronize(subject.device)

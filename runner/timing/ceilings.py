@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from runner.measure.precision import full_precision
+from runner.checking.precision import full_precision
+from runner.checking.subject import Call
 from runner.measure.spec import MeasurementError
-from runner.measure.statistics import median
-from runner.measure.subject import Call
 from runner.measure.targets import torch_dtype
-from runner.measure.timers import ColdCache, Cupti, Events, Wall
+from runner.timing.statistics import median
+from runner.timing.timers import Cupti, Events, L2Flush, Wall
 
 
 def measure_ceilings(device: torch.device, dtypes: Iterable[str]) -> dict[str, Any]:
@@ -28,17 +28,17 @@ def measure_ceilings(device: torch.device, dtypes: Iterable[str]) -> dict[str, A
 
 
 def _stopwatch(device: torch.device) -> Callable[[Callable[[], Any]], float]:
-    chill = ColdCache(device)
+    flush_l2 = L2Flush(device)
 
     def time_us(function: Callable[[], Any]) -> float:
         call = Call(function, lambda _: None)
         function()
         if device.type != "cuda":
-            return min(Wall(device, chill).time(call) for _ in range(3))
+            return min(Wall(device, flush_l2).time(call) for _ in range(3))
         try:
-            return median(Cupti(device, chill).record([lambda: call] * 15))
+            return median(Cupti(device, flush_l2).record([lambda: call] * 15))
         except MeasurementError:  # at this length, the few microseconds that events add do not matter
-            return median([Events(device, chill).time(call) for _ in range(15)])
+            return median([Events(device, flush_l2).time(call) for _ in range(15)])
 
     return time_us
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.measure import poison
-from runner.measure.accuracy import Errors
-from runner.measure.diagnosis import diagnose
-from runner.measure.inputs import Buffers
-from runner.measure.precision import full_precision
+from runner.checking import poison
+from runner.checking.accuracy import Errors
+from runner.checking.diagnosis import diagnose
+from runner.checking.inputs import Buffers
+from runner.checking.precision import full_precision
+from runner.checking.workload import DRAWS, UPSTREAM, Workload
 from runner.measure.spec import Backend, Outputs, Values, Wrong, synchronize
 from runner.measure.targets import parameters
-from runner.measure.workload import DRAWS, UPSTREAM, Workload
 
 
 @dataclass(frozen=True)

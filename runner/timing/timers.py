@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch.autograd import DeviceType, profiler
 
+from runner.checking.subject import Call, Subject
 from runner.measure.spec import MeasurementError, Wrong, synchronize
-from runner.measure.statistics import median
-from runner.measure.subject import Call, Subject
+from runner.timing.statistics import median
 
 Turn = tuple[Subject, int]
 NO_CUPTI = "ask for timer=events instead"
 
 
-class ColdCache:
+class L2Flush:
     """Empties L2 by reading. Writing would leave dirty lines, and the timed kernel would pay to evict them."""
 
     def __init__(self, device: torch.device) -> None:
@@ -31,14 +31,14 @@ class ColdCache:
 class Wall:
     """The time that a caller waits: from the call until every stream is idle."""
 
-    def __init__(self, device: torch.device, chill: Callable[[], None]) -> None:
-        self.device, self.chill = device, chill
+    def __init__(self, device: torch.device, flush_l2: Callable[[], None]) -> None:
+        self.device, self.flush_l2 = device, flush_l2
 
     def __call__(self, turns: Sequence[Turn]) -> list[float]:
         return [self.time(subject.stage(index)) for subject, index in turns]
 
     def time(self, call: Call) -> float:
-        self.chill()
+        self.flush_l2()
         synchronize(self.device)
         wait = torch._C._cuda_synchronize if self.device.type == "cuda" else tuple  # no Python around the wait
         started = time.perf_counter_ns()
@@ -63,8 +63,8 @@ class Cupti(Wall):
 
     MARKER = "FillFunctor<c10::complex<double>"  # a kernel that nothing else runs, launched around each call
 
-    def __init__(self, device: torch.device, chill: Callable[[], None]) -> None:
-        super().__init__(device, chill)
+    def __init__(self, device: torch.device, flush_l2: Callable[[], None]) -> None:
+        super().__init__(device, flush_l2)
         if torch.profiler.ProfilerActivity.CUDA not in torch.profiler.supported_activities():
             raise MeasurementError(f"this torch cannot use CUPTI; {NO_CUPTI}")
         self.marker = torch.empty(1, dtype=torch.complex128, device=device)
@@ -107,7 +107,7 @@ class Cupti(Wall):
         )
 
     def _bracket(self, call: Call) -> None:
-        self.chill()
+        self.flush_l2()
         self.marker.fill_(1)
         synchronize(self.device)
         result = call.run()
@@ -122,8 +122,8 @@ class Events(Wall):
     STRAY_US = 10
     LEAD_CYCLES = 400_000  # the device waits this long, so that the host is ahead of it when the first event fires
 
-    def __init__(self, device: torch.device, chill: Callable[[], None]) -> None:
-        super().__init__(device, chill)
+    def __init__(self, device: torch.device, flush_l2: Callable[[], None]) -> None:
+        super().__init__(device, flush_l2)
         self.vetted: set[Subject] = set()
 
     def __call__(self, turns: Sequence[Turn]) -> list[float]:
@@ -155,7 +155,7 @@ class Events(Wall):
 
     def time(self, call: Call) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self.chill()
+        self.flush_l2()
         synchronize(self.device)
         torch.cuda._sleep(self.LEAD_CYCLES)
         start.record()
@@ -169,8 +169,8 @@ class Events(Wall):
 class Graph(Events):
     """Events around the replay of a captured CUDA graph. What a replay writes is checked like any result."""
 
-    def __init__(self, device: torch.device, chill: Callable[[], None]) -> None:
-        super().__init__(device, chill)
+    def __init__(self, device: torch.device, flush_l2: Callable[[], None]) -> None:
+        super().__init__(device, flush_l2)
         self.graphs: dict[Subject, tuple[torch.cuda.CUDAGraph, Any]] = {}
 
     def take(self, subject: Subject, index: int) -> float:

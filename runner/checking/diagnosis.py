@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.measure.accuracy import Errors, Truth
-from runner.measure.poison import bits
+from runner.checking.accuracy import Errors, Truth
+from runner.checking.poison import bits
 
 
 def diagnose(

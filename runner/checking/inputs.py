@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.measure.poison import POISON
+from runner.checking.poison import POISON
 from runner.measure.spec import Conditions, Operator, Values
 from runner.measure.targets import parameters, torch_dtype
 

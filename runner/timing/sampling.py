@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runner.measure import statistics
 from runner.measure.spec import Sampling
+from runner.timing import statistics
 
 Timer = Callable[[Sequence[tuple[Any, int]]], list[float]]
 ENOUGH = 40  # with fewer samples, a tight interval may be luck

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.measure.accuracy import Truth
-from runner.measure.inputs import Buffers, Slot, draw, is_float, write
-from runner.measure.precision import full_precision
+from runner.checking.accuracy import Truth
+from runner.checking.inputs import Buffers, Slot, draw, is_float, write
+from runner.checking.precision import full_precision
 from runner.measure.spec import Backend, Conditions, MeasurementError, Operator, Outputs, Values, is_private
 
 DRAWS = 2

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.checking.inputs import draw, is_float
+from runner.checking.workload import name_outputs
 from runner.errors import one_line
-from runner.measure.inputs import draw, is_float
 from runner.measure.spec import Backend, Conditions, Operator, Values, Wrong
-from runner.measure.workload import name_outputs
 
 STEP = 1e-6
 LIMIT = 1e-4

@@ -1,0 +1,1 @@
+"""How long a function takes and how much memory it needs: timers, sampling and statistics."""
