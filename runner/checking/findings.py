@@ -18,6 +18,11 @@ def _output(errors: Errors, truth: Truth) -> dict[str, Any]:
     return figures | {"mismatches": errors.mismatches, "gates": gates}
 
 
+def remarks(subject: Subject) -> tuple[list[str], list[str]]:
+    """The flags and the notes that checking adds to the record's own."""
+    return list(subject.flags), list(subject.notes)
+
+
 def findings(subject: Subject) -> dict[str, Any]:
     backend = subject.backend
     steps = {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runner.checking.inputs import draw, is_float
-from runner.checking.workload import name_outputs
+from runner.checking.results import leaves, name_outputs
 from runner.errors import one_line
 from runner.measure.spec import Backend, Conditions, Operator, Values, Wrong
 
@@ -21,6 +21,8 @@ def gradcheck(operator: Operator, backend: Backend, conditions: Conditions) -> s
 
     Each input is nudged along random directions, so the cost does not grow with the Jacobian's size.
     """
+    if operator.reference is None or operator.check:
+        return "skipped: the built-in pass rule is not in use"
     values = draw(operator, conditions, 0, {})
     # Values that fill float64, or else a function that works in fp32 could be exact on them.
     values = {
@@ -38,7 +40,7 @@ def gradcheck(operator: Operator, backend: Backend, conditions: Conditions) -> s
         return "skipped: it computes below float64"
 
     weights = torch.randn_like(exact)[finite]
-    for name in (name for name, x in values.items() if is_float(x)):
+    for name in (name for name, x in values.items() if is_float(x) and name not in operator.no_gradient):
         leaf = values[name].clone().requires_grad_()
         with torch.enable_grad():
             loss = (function(values | {name: leaf})[finite] * weights).sum()
@@ -63,9 +65,10 @@ def gradcheck(operator: Operator, backend: Backend, conditions: Conditions) -> s
 
 def _first_output(operator: Operator, function: Callable[..., Any], knobs: Any) -> Callable[[Values], Tensor]:
     def call(values: Values) -> Tensor:
-        args, keywords = operator.arguments(values)
+        own = {name: values[name].clone() for name in operator.inplace}
+        args, keywords = operator.arguments(values | own)
         result = function(*args, **keywords, **knobs)
         result = result(*args, **keywords) if callable(result) else result
-        return next(iter(name_outputs(result).values()))
+        return next(x for x in leaves(name_outputs(result)).values() if is_float(x))
 
     return call

@@ -24,7 +24,7 @@ def draw(operator: Operator, conditions: Conditions, index: int, cast: Mapping[s
     made = operator.make_inputs()
     if not isinstance(made, Mapping):
         made = made if isinstance(made, tuple | list) else [made]
-        named = [name for name, p in parameters(operator.reference).items() if p.kind < p.VAR_POSITIONAL]
+        named = [name for name, p in parameters(operator.reference or dict).items() if p.kind < p.VAR_POSITIONAL]
         made = {named[i] if i < len(named) else f"input{i}": value for i, value in enumerate(made)}
     values, recipe = dict(made), conditions.recipe
     for name, value in values.items():

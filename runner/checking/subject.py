@@ -14,6 +14,8 @@ from runner.checking.accuracy import Errors
 from runner.checking.diagnosis import diagnose
 from runner.checking.inputs import Buffers
 from runner.checking.precision import full_precision
+from runner.checking.results import as_tensor, is_numeric, leaves, name_outputs, split
+from runner.checking.rule import Rule
 from runner.checking.workload import DRAWS, UPSTREAM, Workload
 from runner.measure.spec import Backend, Outputs, Values, Wrong, synchronize
 from runner.measure.targets import parameters
@@ -36,6 +38,11 @@ class Subject:
         self.reuses_output = False
         self.setup_s = 0.0
         self.calls = 0
+        self.flags: list[str] = []
+        self.notes: list[str] = []
+        self._rule = Rule(self.operator.check) if self.operator.check else None
+        self._result: Any = None
+        self._upstream: Outputs = {}
         self._accepted: list[Outputs] = [{} for _ in range(DRAWS)]
         self._function: Callable[..., Any]
         self._first: tuple[Any, Callable[[Any], Outputs]]  # the first call's result, until it is judged
@@ -67,6 +74,10 @@ class Subject:
         """The checks that are too slow to repeat while timing."""
         result, collect = self._first
         del self._first
+        if not (self.operator.reference or self._rule):
+            self.flags.append("unchecked")
+            self.notes.append("not checked: there is no reference, so this is a timing alone")
+            return
         self._check_inputs(self.workload.buffers, 0)
         self._judge(collect(result), 0, "")
         del result, collect
@@ -113,6 +124,8 @@ class Subject:
         run, collect = self._prepare(index, buffers)
 
         def check(result: Any) -> None:
+            if "unchecked" in self.flags:
+                return
             try:
                 self._check_inputs(buffers, index)
                 outputs = collect(result)
@@ -142,45 +155,67 @@ class Subject:
         if not self.workload.conditions.backward:
             return forward, lambda result: self._outputs(result, inputs)
 
-        with torch.enable_grad():
-            outputs = self._outputs(forward(), inputs)
-        self._check_forms(outputs, index)
         upstream = {name.removeprefix(UPSTREAM): x for name, x in values.items() if name.startswith(UPSTREAM)}
-        if not all(outputs[name].requires_grad for name in upstream):
-            raise NotImplementedError("has no backward: its output does not require a gradient")
-        leaves = self.workload.leaves
-        roots = [outputs[name] for name in upstream]
-        backward = partial(
-            torch.autograd.grad,
-            roots,
-            [inputs[name] for name in leaves],
-            list(upstream.values()),
-            allow_unused=True,
-        )
-        return (
-            backward,
-            lambda found: outputs | {f"d{name}": x for name, x in zip(leaves, found, strict=True)},
-        )
+        leaves = {f"d{name}": inputs[name] for name in self.workload.leaves}
+
+        def recorded() -> Outputs:
+            with torch.enable_grad():
+                return self._outputs(forward(), inputs)
+
+        def backward(outputs: Outputs) -> Outputs:
+            seeds = upstream or self._own_upstream(outputs)
+            if not seeds or not all(outputs[name].requires_grad for name in seeds):
+                raise NotImplementedError("has no backward: its output does not require a gradient")
+            roots = [outputs[name] for name in seeds]
+            found = torch.autograd.grad(roots, list(leaves.values()), list(seeds.values()), allow_unused=True)
+            return outputs | dict(zip(leaves, found, strict=True))
+
+        if self.workload.conditions.with_forward and self._accepted[0]:  # by now its forms are known to be right
+            return lambda: backward(recorded()), lambda outputs: outputs
+        outputs = recorded()
+        self._check_forms(outputs, index)
+        if self.workload.conditions.with_forward:
+            self._own_upstream(outputs)
+            return lambda: backward(recorded()), lambda outputs: outputs
+        return partial(backward, outputs), lambda outputs: outputs
+
+    def _own_upstream(self, outputs: Outputs) -> Outputs:
+        """With no reference, the upstream gradients take their shapes from the function's own first result."""
+        if not self._upstream and not self.operator.reference:
+            self._upstream = {name: torch.randn_like(x) for name, x in outputs.items() if x.requires_grad}
+        return self._upstream
 
     def _outputs(self, result: Any, inputs: Values) -> Outputs:
-        """A result under the reference's names. Optional outputs may be left off."""
+        """A result's tensors under the reference's names. Optional outputs may be left off."""
         if self.backend.adapt_outputs:
             with torch.set_grad_enabled(self.workload.conditions.backward):
                 result = self.backend.adapt_outputs(result)
-        names, inplace = self.workload.returned, self.operator.inplace
-        if not isinstance(result, Mapping):
-            if result is None or not names:  # an in-place kernel need not return what it changed
-                result = [inputs[name] for name in inplace or self.backend.inplace][: len(names)]
-            result = result if isinstance(result, tuple | list) else [result]
-            if len(result) > len(names):
-                raise Wrong(f"returns {len(result)} outputs, expected {len(names)}: {', '.join(names)}")
-            result = dict(zip(names, result, strict=False))
-        if strays := [name for name in result if name not in names]:
-            raise Wrong(f"returns an output '{strays[0]}', expected {', '.join(names)}")
-        outputs = {name: result[name] for name in names if result.get(name) is not None}
-        for name in names:
+        workload, inplace = self.workload, self.operator.inplace
+        self._result = result if self._rule else None
+        if not self.operator.reference:
+            return split(leaves(name_outputs(result)), workload.real)[0]
+        names = workload.returned
+        if result is None or not names:  # an in-place kernel need not return what it changed
+            result = [inputs[name] for name in inplace or self.backend.inplace][: len(names)]
+        named = name_outputs(result)
+        if isinstance(result, tuple | list) or (list(named) == ["out"] and not isinstance(result, Mapping)):
+            if len(named) > len(names):
+                raise Wrong(f"returns {len(named)} outputs, expected {len(names)}: {', '.join(names)}")
+            named = dict(zip(names, named.values(), strict=False))
+        found, literals = leaves(named), workload.literals[0]
+        wanted = [name for name in workload.truths[0] if name.partition(".")[0] in names or name in names]
+        if strays := [name for name, x in found.items() if name not in (*wanted, *literals) and x is not None]:
+            raise Wrong(f"returns an output '{strays[0]}', expected {', '.join([*wanted, *literals])}")
+        for name, literal in literals.items():
+            if type(found.get(name)) is not type(literal) or found.get(name) != literal:
+                raise Wrong(f"{name} is {type(found.get(name)).__name__}, expected {literal!r}")
+        outputs = {name: found[name] for name in wanted if found.get(name) is not None}
+        for name in wanted:
             if name not in outputs and name not in self.operator.optional_outputs:
                 raise Wrong(f"does not return {name}")
+        outputs |= {
+            n: as_tensor(x, workload.real) for n, x in outputs.items() if n in workload.numbers and is_numeric(x)
+        }
         return outputs | {f"input {name}": inputs[name] for name in inplace}
 
     def _is_input(self, output: Tensor) -> bool:
@@ -188,11 +223,13 @@ class Subject:
         return output.untyped_storage().data_ptr() in addresses
 
     def _check_inputs(self, buffers: Buffers, index: int) -> None:
+        if not (self.operator.reference or self._rule):
+            return
         if damage := buffers.damage(index, {*self.operator.inplace, *self.backend.inplace}):
             raise Wrong(damage)
 
     def _check_forms(self, outputs: Outputs, index: int) -> None:
-        for name, output in outputs.items():
+        for name, output in outputs.items() if self.operator.reference else ():
             truth = self.workload.truths[index][name]
             # A subclass could put off its work until it is looked at.
             if type(output) not in (Tensor, torch.nn.Parameter) or output.layout != torch.strided:
@@ -210,9 +247,16 @@ class Subject:
         accepted, truths = self._accepted[index], self.workload.truths[index]
         # Bits that have passed before need no arithmetic.
         novel = {name: x for name, x in outputs.items() if name not in accepted or not _same(x, accepted[name])}
-        errors = {name: truths[name].errors(output) for name, output in novel.items()}
+        errors = {name: truths[name].errors(output) for name, output in novel.items() if name in truths}
+        if self._rule and novel:
+            self.errors = self.errors or errors
+            self._rule.enforce(self._result, self.workload.expected[index], self.workload.inputs[index], circumstance)
         for name, output in novel.items():
-            if not truths[name].accepts(errors[name]):
+            if (
+                name in truths
+                and (truths[name].is_gradient or not self._rule)
+                and not truths[name].accepts(errors[name])
+            ):
                 self.errors |= errors
                 sentence, facts, ratios = diagnose(name, output, truths[name], errors[name], self.operator.axes)
                 raise Wrong(circumstance + sentence, {"wrong": facts}, ratios)

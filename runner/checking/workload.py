@@ -1,6 +1,6 @@
 """Two draws of a case's inputs, with the oracle's answers and the limits for each."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,21 +9,13 @@ from torch import Tensor
 from runner.checking.accuracy import Truth
 from runner.checking.inputs import Buffers, Slot, draw, is_float, write
 from runner.checking.precision import full_precision
+from runner.checking.results import is_numeric, leaves, name_outputs, split
 from runner.measure.spec import Backend, Conditions, MeasurementError, Operator, Outputs, Values, is_private
 
 DRAWS = 2
 FEW_ELEMENTS = 256  # in a smaller output, the plain reference's error is a matter of luck
 EXTRA_DRAWS = 8
 UPSTREAM = "upstream gradient of "
-
-
-def name_outputs(result: Any) -> Outputs:
-    """The reference's result by name: a dict's keys, or out, or out0, out1, …"""
-    if isinstance(result, Mapping):
-        return dict(result)
-    if isinstance(result, tuple | list):
-        return dict(zip(getattr(result, "_fields", [f"out{i}" for i in range(len(result))]), result, strict=True))
-    return {} if result is None else {"out": result}
 
 
 class Workload:
@@ -40,16 +32,29 @@ class Workload:
         self.returned: list[str] = []  # the reference's outputs, in order
         self.leaves: list[str] = []  # the inputs that have a gradient
         self.first_values: Values = {}  # kept only for `metrics`
+        self.expected: list[Any] = []  # the reference's results as it gave them, kept only for the user's rule
+        self.inputs: list[Values] = []  # likewise
+        self.literals: list[Values] = []  # for each draw, the leaves that are no numbers
+        self.numbers: set[str] = set()  # the leaves that are numbers, and not tensors
+        self.real = torch.float64 if operator.dtype == torch.float64 else torch.float32
         self._constants: Values = {}
         slots: dict[str, Slot] = {}
         others: list[Values] = []
         for index in range(DRAWS):
             values = self._draw(index)
             upstream: Values = {}
-            if like and like.cast == self.cast and not conditions.backward:
-                truths, self.returned = like.truths[index], like.returned
+            self._result, self._literals = None, {}
+            if operator.reference is None:
+                truths, self.leaves = {}, self._differentiable(values) * conditions.backward
+            elif like and like.cast == self.cast and not conditions.backward and not operator.check:
+                truths, self.returned, self.numbers = like.truths[index], like.returned, like.numbers
+                self._literals = like.literals[index]
             else:
                 truths, upstream = self._solve(values)
+            self.literals.append(self._literals)
+            if operator.check:
+                self.expected.append(self._result)
+                self.inputs.append(values)
             self.truths.append(truths)
             if (operator.metrics or backend.metrics) and index == 0:
                 self.first_values = values
@@ -71,6 +76,10 @@ class Workload:
                 write(tensor, values[name])
         return {name: self.buffers.tensors.get(name, value) for name, value in values.items()}
 
+    def _differentiable(self, values: Values) -> list[str]:
+        frozen = self.operator.no_gradient
+        return [name for name, x in values.items() if is_float(x) and name not in frozen and not is_private(name)]
+
     def _adapted(self, values: Values) -> Values:
         values = {name: value for name, value in values.items() if not is_private(name)}
         return self._adapt(values) if self._adapt else values
@@ -85,16 +94,17 @@ class Workload:
 
     def _solve(self, values: Values) -> tuple[dict[str, Truth], Values]:
         plain, oracle, upstream = self._both(values)
-        truths = {}
+        result, literals, truths = self._result, self._literals, {}
         for name in list(plain):
             if oracle[name].shape != plain[name].shape:
                 raise MeasurementError(f"the oracle and the reference disagree on the shape of {name}")
-            is_gradient = self.conditions.backward and name not in self.returned
+            is_gradient = self.conditions.backward and name in (f"d{leaf}" for leaf in self.leaves)
             truths[name] = truth = Truth(oracle.pop(name), plain[name].dtype, is_gradient)
             if truth.nans and not any(is_float(x) and x.isnan().any() for x in values.values()):
                 raise MeasurementError(f"the oracle's {name} holds NaN, so these inputs cannot judge a kernel")
             truth.calibrate(truth.errors(plain[name]), self.operator.tolerance)
         self._learn_noise({name: t for name, t in truths.items() if not t.exact and 0 < t.shape.numel() < FEW_ELEMENTS})
+        self._result, self._literals = result, literals
         return truths, upstream
 
     def _learn_noise(self, small: dict[str, Truth]) -> None:
@@ -109,6 +119,7 @@ class Workload:
     def _both(self, values: Values) -> tuple[Outputs, Outputs, Values]:
         """The plain reference at the case's dtype, and the oracle on the same, already rounded, values."""
         operator = self.operator
+        assert operator.reference
         upstream: Values = {}
         with full_precision():
             plain = self._evaluate(operator.reference, values, None, upstream)
@@ -122,7 +133,9 @@ class Workload:
     ) -> Outputs:
         backward = self.conditions.backward
         own = {
-            name: x.to(precision or x.dtype, copy=True).requires_grad_(backward)
+            name: x.to(precision or x.dtype, copy=True).requires_grad_(
+                backward and name not in self.operator.no_gradient
+            )
             if is_float(x)
             else x.clone()
             if isinstance(x, Tensor)
@@ -132,14 +145,19 @@ class Workload:
         }
         args, keywords = self.operator.arguments(own)
         with torch.set_grad_enabled(backward):
-            outputs = name_outputs(function(*args, **keywords))
+            result = function(*args, **keywords)
+        named = name_outputs(result)
         if precision is None:
-            self.returned = list(outputs)
-        elif len(outputs) == len(self.returned):
-            outputs = dict(zip(self.returned, outputs.values(), strict=True))
+            self.returned = list(named)
+        elif len(named) == len(self.returned):
+            named = dict(zip(self.returned, named.values(), strict=True))
+        outputs, literals = split(leaves(named), precision or self.real)
+        if precision is None:
+            self._result, self._literals = result if self.operator.check else None, literals
+            self.numbers = {name for name, leaf in leaves(named).items() if is_numeric(leaf)}
         outputs |= {f"input {name}": own[name] for name in self.operator.inplace}
-        if not outputs or not all(isinstance(output, Tensor) for output in outputs.values()):
-            raise MeasurementError("the reference must return a tensor, or a tuple or dict of tensors")
+        if not outputs:
+            raise MeasurementError("the reference must return a tensor or a number, alone or in a tuple, list or dict")
         if backward:
             outputs |= self._gradients(outputs, own, upstream)
         return {name: output.detach() for name, output in outputs.items()}
@@ -151,7 +169,7 @@ class Workload:
             raise NotImplementedError("the reference has no differentiable output")
         for name, root in roots.items():
             upstream.setdefault(UPSTREAM + name, torch.randn(root.shape, dtype=root.dtype, device=root.device))
-        leaves = {name: x for name, x in own.items() if is_float(x)}
+        leaves = {name: own[name] for name in self._differentiable(own)}
         seeds = [upstream[UPSTREAM + name].to(root.dtype, copy=True) for name, root in roots.items()]
         gradients = torch.autograd.grad(list(roots.values()), list(leaves.values()), seeds, allow_unused=True)
         found = {name: gradient for name, gradient in zip(leaves, gradients, strict=True) if gradient is not None}

@@ -34,7 +34,7 @@ class MeasurementError(Exception):
 @dataclass(frozen=True)
 class Operator:
     make_inputs: Callable[[], Any]  # draws from torch's global generator
-    reference: Callable[..., Any]
+    reference: Callable[..., Any] | None  # with none, and no `check`, nothing is judged
     dtype: torch.dtype
     oracle: Callable[..., Any] | None = None  # the reference, when there is none
     metrics: Callable[[Outputs, Values], Mapping[str, float]] | None = None  # further figures about a result
@@ -48,6 +48,8 @@ class Operator:
     optional_outputs: Sequence[str] = ()
     axes: Sequence[str] = ()
     stages: Sequence[str] = ()  # names of record_function ranges, each to be timed
+    check: Callable[..., Any] | None = None  # the user's pass rule, in place of the built-in one
+    no_gradient: Sequence[str] = ()  # floating-point inputs that are not differentiated, such as a module's buffers
 
     def arguments(self, values: Values) -> tuple[list[Any], dict[str, Any]]:
         values = {name: value for name, value in values.items() if not is_private(name)}
@@ -92,6 +94,11 @@ class Conditions:
     seed: int = 0
     recipe: Recipe = Recipe()
     sampling: Sampling = Sampling()
+    with_forward: bool = False  # with `backward`: the timed call is the forward and then the backward
+
+    @property
+    def mode(self) -> str:
+        return ("fwdbwd" if self.with_forward else "bwd") if self.backward else "fwd"
 
 
 def synchronize(device: torch.device) -> None:
