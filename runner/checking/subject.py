@@ -91,6 +91,9 @@ class Subject:
         self.workload.buffers.load(1)
         poison.spoil(self._checked(0, self.workload.other_buffers(), "with its inputs at new addresses, ").values())
 
+    def probe(self) -> None:
+        """Look for inputs whose values could hide a fault."""
+
     def _checked(self, index: int, buffers: Buffers, circumstance: str, stale: Outputs | None = None) -> Outputs:
         with poison.poisoned_allocations(self.device), poison.poisoned_empties():
             run, collect = self._prepare(index, buffers)
