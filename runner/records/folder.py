@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import io
 import json
 import os
 import secrets
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import RunError, UsageError
+from runner.records import validation
 from runner.records.schema import SCHEMA, Record, blank
 
 RESULTS = "results.jsonl"
@@ -38,9 +40,12 @@ def as_line(value: Any) -> str:
 def read_manifest(folder: Path) -> dict[str, Any]:
     """The sweep's name and how to show and log it; empty for a folder that holds only results."""
     try:
-        return json.loads((folder / MANIFEST).read_text())
+        manifest = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):
         return {}
+    if problem := validation.mismatch(manifest, validation.MANIFEST):
+        raise UsageError(f"{folder / MANIFEST}: {problem}")
+    return manifest
 
 
 def results_file(path: str | Path) -> Path:
@@ -53,23 +58,33 @@ def results_file(path: str | Path) -> Path:
 def read_records(path: str | Path) -> Iterator[Record]:
     """The records in a folder or a results file. A last line that was cut off is not one."""
     file = results_file(path)
-    with file.open(encoding="utf-8-sig", errors="replace") as lines:
-        for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line)
-            except ValueError:
-                if not line.endswith("\n") and line.startswith("{"):
-                    return
-                record = None
-            if not isinstance(record, dict) or type(record.get("schema")) is not int:
-                raise UsageError(f"{file}:{number}: not a record")
-            if record["schema"] > SCHEMA:
-                raise UsageError(
-                    f"{file}:{number}: format {record['schema']} is newer than this runner reads; upgrade it"
-                )
-            yield blank() | record
+    try:
+        with file.open("rb") as raw:
+            for number, line in enumerate(io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4))), 1):
+                if line.strip() and (record := _parse(line, f"{file}:{number}")):
+                    yield record
+    except UnicodeError as error:
+        raise UsageError(f"{file}: not Unicode text ({error}); save it as UTF-8") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+
+
+def _parse(line: str, place: str) -> Record | None:
+    try:
+        record = json.loads(line, parse_constant=lambda _: None)  # other tools write NaN for an unknown number
+    except (ValueError, RecursionError) as error:
+        if not line.endswith("\n") and line.startswith("{"):
+            return None
+        raise UsageError(
+            f"{place}: not a record; each line must be one JSON object ({str(error).partition(': line')[0]})"
+        ) from None
+    if not isinstance(record, dict) or type(record.get("schema")) is not int:
+        raise UsageError(f"{place}: not a record, which is a JSON object with a whole number for its schema")
+    if record["schema"] > SCHEMA:
+        raise UsageError(f"{place}: format {record['schema']} is newer than this runner reads; upgrade it")
+    if problem := validation.mismatch(record, validation.RECORD) or "it has no status" * (not record.get("status")):
+        raise UsageError(f"{place}: {problem}")
+    return blank() | record
 
 
 class Folder:
@@ -147,10 +162,10 @@ class Folder:
                 raise
 
     def mend(self) -> None:
-        """Drop a last line that was cut off, so that the next record starts a line of its own."""
+        """Drop a last line that was cut off, and undo an editor's encoding, so that records can be appended."""
         with self._storing(), self.results.open("ab+") as file:
-            file.seek(max(file.tell() - 1, 0))
-            if file.read(1) not in (b"", b"\n"):
+            file.seek(max(file.tell() - 2, 0))
+            if file.read(2) not in (b"", b"}\n"):
                 write_atomically(self.results, map(as_line, read_records(self.results)))
 
     def supersede(self, ids: set[str]) -> None:

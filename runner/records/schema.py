@@ -11,7 +11,7 @@ FINE = ("pass", "unsupported")
 STATUSES = (*FINE, "wrong", "oom", "error", "crash", "timeout")
 METRICS = (
     *("latency_us", "latency_low", "latency_high", "wall_us", "samples"),
-    *("baseline_latency_us", "speedup", "speedup_low", "speedup_high", "peak_mib", "saved_mib"),
+    *("baseline_latency_us", "baseline_wall_us", "speedup", "speedup_low", "speedup_high", "peak_mib", "saved_mib"),
     *("max_abs", "max_rel", "rel_l2", "cosine", "tflops", "gbps", "roofline", "setup_s", "baseline_setup_s"),
 )
 NAMES = ("kernel", "shape", "dtype", "backend", "mode", "recipe")
@@ -20,11 +20,11 @@ NAMES = ("kernel", "shape", "dtype", "backend", "mode", "recipe")
 def blank() -> Record:
     return {
         "schema": SCHEMA,
-        **dict.fromkeys(("id", *NAMES, "seed", "impl")),
+        **dict.fromkeys(("id", *NAMES, "seed", "impl", "problem", "count")),
         **{key: {} for key in ("dims", "options", "knobs", "variant")},
         **dict.fromkeys(("status", "reason", "phase", "baseline", *METRICS, "gradcheck", "wrong")),
         **{key: {} for key in ("outputs", "metrics", "seconds", "env", "fingerprint")},
-        **{key: [] for key in ("flags", "notes", "untimed")},
+        **{key: [] for key in ("flags", "notes", "untimed", "edges")},
         **dict.fromkeys(("command", "log", "error_map", "trace", "sweep", "finished")),
     }
 
@@ -57,4 +57,4 @@ def variant_words(record: Record) -> list[str]:
 
 
 def title(record: Record) -> str:
-    return " ".join([*(str(record[key]) for key in NAMES[:4]), *variant_words(record)])
+    return " ".join([*(record[key] for key in NAMES[:4] if record[key]), *variant_words(record)])
