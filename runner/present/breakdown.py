@@ -10,6 +10,7 @@ from rich.text import Text
 from runner.present import numbers
 from runner.present.markdown import escape, markdown_table
 from runner.present.table import WIDTH, aligned, console
+from runner.present.text import printable
 from runner.records.folder import read_manifest
 from runner.records.schema import Record
 
@@ -88,7 +89,7 @@ def print_breakdowns(found: list[Breakdown]) -> None:
         margin, longest = max(map(len, breakdown.stacks)), max(map(breakdown.total, breakdown.stacks))
         out.print()
         for stack, shares in breakdown.stacks.items():
-            bar, reached = Text(f"  {stack:<{margin}}  "), 0.0
+            bar, reached = Text(printable(f"  {stack:<{margin}}  ")), 0.0
             for place, part in enumerate(breakdown.parts):
                 if share := shares.get(part):
                     before, reached = reached, reached + share["microseconds"] / longest * (WIDTH - margin - 4)

@@ -27,14 +27,24 @@ def error(value: float | None) -> str:
     return "" if value is None else "0" if value == 0 else f"{value:.1e}"
 
 
-def speedup(record: Record) -> str:
-    value, low, high = record["speedup"], record["speedup_low"], record["speedup_high"]
-    if value is None:
+def spread(record: Record, estimate: str, high: str) -> str:
+    """How far the 95% interval reaches from its estimate."""
+    if not (record[estimate] and record[high]):
         return ""
-    if low == high:
+    percent = 100 * (record[high] / record[estimate] - 1)
+    return f"±{percent:.1f}%" if percent < 9.95 else f"±{percent:.0f}%"
+
+
+def is_baseline(record: Record) -> bool:
+    return record["speedup"] == record["speedup_low"] == record["speedup_high"] == 1
+
+
+def speedup(record: Record) -> str:
+    if record["speedup"] is None:
+        return ""
+    if is_baseline(record):
         return "baseline"
-    spread = 100 * (high / value - 1)
-    return f"{digits(value)}× ±{spread:.1f}%" if spread < 9.95 else f"{digits(value)}× ±{spread:.0f}%"
+    return f"{digits(record['speedup'])}× {spread(record, 'speedup', 'speedup_high')}".rstrip()
 
 
 def rate(record: Record) -> str:
@@ -58,10 +68,11 @@ def _spelled(value: object) -> str:
 def extras(record: Record, fields: Sequence[str]) -> str:
     """Those fields as text. `outputs` stands for each output's rel_l2 and max_rel."""
     parts = []
-    for key in (key for key in fields if record[key] not in (None, {}, [])):
+    for key in (key for key in fields if record.get(key) not in (None, {}, [])):
         if key == "outputs":
             for kind in ("rel_l2", "max_rel"):
-                parts.append(f"{kind}: " + ", ".join(f"{name} {error(x[kind])}" for name, x in record[key].items()))
+                errors = (f"{name} {error(output.get(kind))}" for name, output in record[key].items())
+                parts.append(f"{kind}: {', '.join(errors)}")
         elif key == "cosine":
             parts.append(f"cosine {record[key]:.6f}")
         else:

@@ -1,39 +1,48 @@
-"""A sweep in the terminal: a table that fits 100 columns, then what failed and why."""
+"""Records as a table that fits 100 columns, and below it what failed and why."""
 
-import itertools
+import html
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 from runner.present import numbers
-from runner.records.schema import Record, title, variant_words
+from runner.present.flags import FLAGS
+from runner.present.labels import FIELDS, grouped, joined, label, reading_order
+from runner.present.text import printable
+from runner.records.schema import Record, title
 
 WIDTH = 100
 HEADER = ("backend", "status", "latency", "wall", "speed-up", "rate", "peak", "rel_l2")
-STYLES = {"pass": "green", "unsupported": "dim"}
-FLAGS = {
-    "host_bound": "the caller waits over twice as long as the device works",
-    "disturbed": "another process used the GPU, or it slowed itself down",
-    "power_capped": "the GPU lowered its clock to stay within its power limit",
-    "unsettled": "the time was still drifting when the budget ended",
-    "above_roofline": "faster than this device's measured ceilings allow; check the operator's cost",
-    "reuses_output": "each call overwrites the last one's output, which peak memory leaves out",
-    "interpreted": "run by an interpreter, so the time says nothing about a GPU",
-    "emulated": "the numerics of other hardware, reproduced on this one",
+STYLES = {"pass": "green", "unsupported": "dim", "unchecked": "yellow"}
+CSS = {
+    "green": "color:#2a9d55",
+    "dim": "opacity:.65",
+    "yellow": "color:#b87a00",
+    "red": "color:#e0443a",
+    "left": "text-align:left",
 }
+Line = tuple[str, str]  # a style and a text
+
+
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
 
 
 def console(stderr: bool = False) -> Console:
-    """Text stays text: no markup, and no line is folded."""
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    """Text stays text: no markup, no escape codes but our own, and no line is folded."""
+    return _Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
     """The first `left` columns go to the left, the rest to the right."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(
@@ -47,22 +56,20 @@ def aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
 class Row:
     """As much of a record as the table shows; whole records of a long sweep would fill memory."""
 
-    block: str
+    head: Record
+    status: str
     cells: tuple[str, ...]
-    baseline: str | None
     flags: tuple[str, ...]
-    remarks: tuple[tuple[str, str], ...]  # a style and a line, to go below the table
+    remarks: tuple[Line, ...]  # to go below the table
     device: str
     extras: str
 
     @classmethod
-    def of(cls, record: Record, folder: Path, show: Sequence[str] = ()) -> "Row":
-        own = {key: value for key, value in record["variant"].items() if key.startswith("backend.")}
-        shared = record | {"variant": {key: value for key, value in record["variant"].items() if key not in own}}
-        knobs = variant_words({"mode": None, "recipe": None, "seed": 0, "variant": own})
+    def of(cls, record: Record, folder: Path = Path(), show: Sequence[str] = ()) -> "Row":
+        env, status = record["env"], record["status"]
         cells = (
-            " ".join([record["backend"].rpartition("/")[2], *knobs]),
-            record["status"],
+            record["backend"],
+            status,
             numbers.duration(record["latency_us"]),
             numbers.duration(record["wall_us"]),
             numbers.speedup(record),
@@ -70,63 +77,106 @@ class Row:
             numbers.memory(record["peak_mib"]),
             numbers.error(record["rel_l2"]),
         )
-        block = " ".join([record["kernel"], record["shape"], record["dtype"], *variant_words(shared)])
-        env, flags = record["env"], () if record["status"] == "unsupported" else tuple(record["flags"])
-        device = (
-            f"{env.get('gpu') or env.get('cpu')}, torch {env['torch']}, timer {env['timer']}"
-            if env.get("torch")
-            else ""
-        )
+        device = f"{env.get('gpu') or env.get('cpu')}, torch {env.get('torch')}, timer {env.get('timer')}"
         return cls(
-            block,
+            {key: record[key] for key in FIELDS},
+            status,
             cells,
-            record["baseline"],
-            flags,
+            () if status == "unsupported" else tuple(record["flags"]),
             tuple(_remarks(record, folder)),
-            device,
+            device if env.get("torch") else "",
             numbers.extras(record, show),
         )
 
+    @property
+    def verdict(self) -> str:
+        return "unchecked" if self.status == "pass" and "unchecked" in self.flags else self.status
 
-def _remarks(record: Record, folder: Path) -> Iterator[tuple[str, str]]:
+
+def _remarks(record: Record, folder: Path) -> Iterator[Line]:
     if record["status"] == "unsupported":
-        yield "dim", f"unsupported: {record['kernel']} {record['backend']}: {record['reason']}"
+        yield "dim", f"unsupported: {joined(record['kernel'], record['backend'])}: {record['reason']}"
     elif record["status"] != "pass":
         log = f"  [log: {folder / record['log']}]" if record["log"] else ""
         yield "red", f"{record['status']}: {title(record)}: {record['reason']}{log}"
     for note in record["notes"]:
-        yield "yellow", f"note: {record['kernel']} {record['shape']}: {note}"
+        yield "yellow", f"note: {joined(record['kernel'], record['shape']) or record['backend']}: {note}"
+
+
+def _blocks(rows: Sequence[Row]) -> Iterator[tuple[str, list[tuple[str, ...]]]]:
+    """A heading, and the cells of the rows that have the same inputs and the same baseline."""
+    labels = label([row.head for row in rows])
+    for group in grouped(reading_order(labels), lambda i: (labels[i].kernel, labels[i].group)):
+        first, cases = labels[group[0]], grouped(group, lambda i: labels[i].case)
+        heading = joined(first.kernel, first.shared, first.group)
+        if len(cases) > 1:
+            yield heading, []
+        for case in cases:
+            name = labels[case[0]].case if len(cases) > 1 else joined(heading, labels[case[0]].case)
+            baselines = list(dict.fromkeys(labels[i].baseline for i in case if labels[i].baseline)) or [""]
+            for baseline in baselines:
+                members = [i for i in case if (labels[i].baseline or baselines[0]) == baseline]
+                cells = [
+                    (labels[i].backend + "*" * bool(rows[i].flags), rows[i].verdict, *rows[i].cells[2:], rows[i].extras)
+                    for i in members
+                ]
+                yield " " * (len(cases) > 1) + ", against ".join(filter(None, [name or "defaults", baseline])), cells
+
+
+def _footnotes(rows: Sequence[Row]) -> Iterator[Line]:
+    for flag in dict.fromkeys(flag for row in rows for flag in row.flags):
+        names = list(dict.fromkeys(joined(r.head["kernel"], r.head["backend"]) for r in rows if flag in r.flags))
+        yield "", f"* {flag} ({', '.join(names[:3])}{', …' * (len(names) > 3)}): {FLAGS.get(flag, '')}".rstrip(": ")
+    remarks = dict.fromkeys(remark for row in rows for remark in row.remarks)
+    yield from sorted(remarks, key=lambda remark: ("dim", "yellow", "red").index(remark[0]))
+
+
+def _lines(rows: Sequence[Row]) -> Iterator[Text]:
+    blocks = list(_blocks(rows))
+    body = [cells[:-1] for _, members in blocks for cells in members]
+    room = WIDTH - 4 - max(map(len, aligned([HEADER[1:], *(cells[1:] for cells in body)], 1)))
+    lines = iter(aligned([HEADER, *((name * (len(name) <= room), *rest) for name, *rest in body)], 2))
+    yield from (Text(printable(device)) for device in dict.fromkeys(row.device for row in rows if row.device))
+    yield Text(f"\n  {next(lines)}", "bold")
+    for heading, members in blocks:
+        yield from (Text(line, "bold") for line in textwrap.wrap(printable(heading), WIDTH, subsequent_indent="    "))
+        for name, status, *_, extras in members:
+            if len(name) > room:
+                yield Text(f"  {printable(name)}")
+            text = Text(f"  {next(lines)}")
+            text.highlight_regex(rf"(?<=  ){re.escape(status)}(?=  |$)", STYLES.get(status, "bold red"))
+            yield text
+            yield from (Text(f"      {line}", "dim") for line in textwrap.wrap(printable(extras), WIDTH - 6))
+    yield Text()
+    yield from (Text(printable(line), style) for style, line in _footnotes(rows))
 
 
 def print_table(rows: Sequence[Row]) -> None:
-    out = console()
-    room = WIDTH - 4 - max(map(len, aligned([HEADER[1:], *(row.cells[1:] for row in rows)], 1)))
-    names = [row.cells[0] + "*" * bool(row.flags) for row in rows]
-    cells = [(name if len(name) <= room else "", *row.cells[1:]) for name, row in zip(names, rows, strict=True)]
-    header, *lines = aligned([HEADER, *cells], 2)
-    for device in dict.fromkeys(row.device for row in rows if row.device):
-        out.print(device)
-    out.print(f"\n  {header}", style="bold")
-    for block, members in itertools.groupby(zip(rows, names, lines, strict=True), lambda member: member[0].block):
-        group = list(members)
-        baselines = dict.fromkeys(row.baseline for row, _, _ in group if row.baseline)
-        out.print(block + (f", against {' or '.join(baselines)}" if baselines else ""), style="bold")
-        for row, name, line in group:
-            if len(name) > room:
-                out.print(f"  {name}")
-            text, status = Text(f"  {line}"), row.cells[1]
-            text.highlight_regex(rf"(?<=  ){status}(?=  |$)", STYLES.get(status, "bold red"))
-            out.print(text)
-            for line in textwrap.wrap(row.extras, WIDTH - 6):
-                out.print(f"      {line}", style="dim")
-    out.print()
-    for flag in dict.fromkeys(flag for row in rows for flag in row.flags):
-        flagged = list(
-            dict.fromkeys(f"{row.block.split()[0]} {row.cells[0].split()[0]}" for row in rows if flag in row.flags)
-        )
-        out.print(
-            f"* {flag} ({', '.join(flagged[:3])}{', …' * (len(flagged) > 3)}): {FLAGS.get(flag, '')}".rstrip(": ")
-        )
-    remarks = dict.fromkeys(remark for row in rows for remark in row.remarks)
-    for style, line in sorted(remarks, key=lambda remark: ("dim", "yellow", "red").index(remark[0])):
-        out.print(line, style=style)
+    console().print(Text("\n").join(_lines(rows)))
+
+
+def as_text(records: Sequence[Record], folder: Path = Path()) -> str:
+    """What `print_table` prints, without colour."""
+    return "\n".join(line.plain for line in _lines([Row.of(record, folder) for record in records])).strip("\n")
+
+
+def as_html_table(records: Sequence[Record], folder: Path = Path()) -> str:
+    """The same, for a notebook. Its colours suit a light theme and a dark one."""
+
+    def tag(name: str, text: str, style: str = "", span: int = 1) -> str:
+        return f'<{name} colspan="{span}" style="{CSS.get(style, "")}">{html.escape(printable(text))}</{name}>'
+
+    def line(name: str, cells: Sequence[str], style: str) -> str:
+        return "".join([tag(name, cells[0], "left"), tag(name, cells[1], style), *(tag(name, x) for x in cells[2:])])
+
+    rows = [Row.of(record, folder) for record in records]
+    lines = [line("th", HEADER, "")]
+    for heading, members in _blocks(rows):
+        lines.append(tag("th", heading, "left", len(HEADER)))
+        lines += [line("td", cells[:-1], STYLES.get(cells[1], "red")) for cells in members]
+    notes = [
+        *(("dim", device) for device in dict.fromkeys(row.device for row in rows if row.device)),
+        *_footnotes(rows),
+    ]
+    below = "".join(f'<div style="{CSS.get(style, "")}">{html.escape(printable(text))}</div>' for style, text in notes)
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>{below}"
