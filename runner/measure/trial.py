@@ -1,7 +1,6 @@
 """One candidate from inputs to numbers: oracle, set-up, checks, baseline, timing, memory."""
 
 import contextlib
-import gc
 import sys
 import time
 import traceback
@@ -13,21 +12,18 @@ from typing import Any
 import torch
 
 from runner.checking.error_map import save_error_map
-from runner.checking.findings import findings
+from runner.checking.findings import findings, remarks
 from runner.checking.gradcheck import gradcheck
 from runner.checking.precision import full_precision
 from runner.checking.subject import Subject
 from runner.checking.workload import Workload
 from runner.errors import one_line
 from runner.measure.spec import Backend, Conditions, MeasurementError, Operator, Wrong, synchronize
-from runner.timing import statistics, telemetry
+from runner.timing.latency import Stopwatch
 from runner.timing.memory import peak_bytes
-from runner.timing.sampling import Sampler
 from runner.timing.stages import stage_times
-from runner.timing.timers import TIMERS, L2Flush, Wall
 
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "bad_alloc")
-WALL_SHARE = 0.1  # of the budget, where another timer gives the latency
 
 
 def verdict(error: Exception, phase: str) -> tuple[str, str]:
@@ -41,7 +37,7 @@ def verdict(error: Exception, phase: str) -> tuple[str, str]:
     return "error", str(error) if isinstance(error, MeasurementError) else one_line(error)
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
     operator: Operator
     backend: Backend
@@ -51,40 +47,64 @@ class Trial:
     error_map: Path | None = None
     trace: Path | None = None
     announce: Callable[[str], None] = lambda phase: None
+    cost: Callable[[], dict[str, float]] | None = None  # FLOPs and bytes; asked last, and only of a pass
+    log: Callable[[Exception], None] = traceback.print_exception  # gets what a baseline raised
     phase: str = "reference"
     fields: dict[str, Any] = field(default_factory=lambda: {"flags": [], "notes": [], "env": {}, "seconds": {}})
 
     def run(self) -> dict[str, Any]:
         """The record's measured fields. An exception is left to the caller, who can hand it to `failed`."""
-        with torch.no_grad(), full_precision(), _every_shape_compiled():
-            with self._phase("reference"):
-                workload = Workload(self.operator, self.conditions, self.backend)
-            self.subject = subject = Subject(self.backend, workload)
-            with self._phase("setup"):
-                if self.conditions.backward and self.backend.adapt_inputs:
-                    raise NotImplementedError("has an input adapter, so its gradients have another layout")
-                subject.set_up()
-            with self._phase("check"):
-                subject.check_thoroughly()
-                self.fields["metrics"] = subject.metrics()
-            if self.conditions.backward:
-                with self._phase("gradcheck"):
-                    operator = self.small_operator or self.operator
-                    self.fields["gradcheck"] = gradcheck(operator, self.backend, self.conditions)
+        with measuring():
+            self.check(self.solve())
             baseline = None
             if self.conditions.timer != "none":
-                self._time(baseline := self._baseline(workload))
-            if self.operator.stages and self.conditions.timer != "none" and not self.conditions.backward:
-                with self._phase("stages"):
-                    self.fields["metrics"] |= stage_times(subject, self.conditions.timer)
-            with self._phase("memory"):
-                self.fields["peak_mib"] = peak_bytes(subject.stage(0), self.conditions.device) / 2**20
-                if baseline:
-                    theirs = peak_bytes(baseline.stage(0), self.conditions.device) / 2**20
-                    self.fields["saved_mib"] = theirs - self.fields["peak_mib"]
-            if self.trace or self.conditions.timer == "none":
-                with self._phase("trace"):
-                    self._traced_call()
+                baseline = self.find_baseline()
+                with self.in_phase("instruments"):
+                    stopwatch = Stopwatch(self.conditions)
+                with self.in_phase("timing"):
+                    self.fields |= stopwatch.measure([self.subject], baseline)[0]
+            self.finish(baseline)
+        return self.passed()
+
+    def solve(self) -> Workload:
+        """Draw the inputs and ask the oracle, before the backend is imported."""
+        with self.in_phase("reference"):
+            return Workload(self.operator, self.conditions, self.backend)
+
+    def check(self, workload: Workload) -> None:
+        self.subject = subject = Subject(self.backend, workload)
+        with self.in_phase("setup"):
+            if self.conditions.backward and self.backend.adapt_inputs:
+                raise NotImplementedError("has an input adapter, so its gradients have another layout")
+            subject.set_up()
+        with self.in_phase("check"):
+            subject.check_thoroughly()
+            subject.probe()
+            self.fields["metrics"] = subject.metrics()
+        if self.conditions.backward and self.operator.reference:
+            with self.in_phase("gradcheck"):
+                operator = self.small_operator or self.operator
+                self.fields["gradcheck"] = gradcheck(operator, self.backend, self.conditions)
+
+    def finish(self, baseline: Subject | None) -> None:
+        """What is measured after the latency: stages, memory, a trace and the cost."""
+        subject, conditions = self.subject, self.conditions
+        if self.operator.stages and conditions.timer != "none" and not conditions.backward:
+            with self.in_phase("stages"):
+                self.fields["metrics"] |= stage_times(subject, conditions.timer)
+        with self.in_phase("memory"):
+            self.fields["peak_mib"] = peak_bytes(subject.stage(0), conditions.device) / 2**20
+            if baseline:
+                theirs = peak_bytes(baseline.stage(0), conditions.device) / 2**20
+                self.fields["saved_mib"] = theirs - self.fields["peak_mib"]
+        if self.trace or conditions.timer == "none":
+            with self.in_phase("trace"):
+                self._traced_call()
+        if self.cost:
+            with self.in_phase("cost"):
+                self.fields["cost"] = self.cost()
+
+    def passed(self) -> dict[str, Any]:
         return self._known() | {"status": "pass"}
 
     def failed(self, error: Exception) -> dict[str, Any]:
@@ -102,7 +122,7 @@ class Trial:
         return fields | {"status": status, "reason": reason, "phase": self.phase}
 
     @contextlib.contextmanager
-    def _phase(self, name: str) -> Iterator[None]:
+    def in_phase(self, name: str) -> Iterator[None]:
         self.phase, started = name, time.perf_counter()
         self.announce(name)
         try:
@@ -119,16 +139,18 @@ class Trial:
         """What has been learnt so far, from a case that passed or failed."""
         if not hasattr(self, "subject"):
             return self.fields
-        flags = self.fields["flags"] + ["reuses_output"] * self.subject.reuses_output
-        return self.fields | findings(self.subject) | {"flags": flags}
+        flags, notes = remarks(self.subject)
+        flags = self.fields["flags"] + flags + ["reuses_output"] * self.subject.reuses_output
+        return self.fields | findings(self.subject) | {"flags": flags, "notes": self.fields["notes"] + notes}
 
-    def _baseline(self, workload: Workload) -> Subject | None:
+    def find_baseline(self) -> Subject | None:
         """A baseline must pass too: a wrong peer is no yardstick."""
+        workload = self.subject.workload
         for backend in self.baselines:
             if backend is self.backend:
                 return self.subject
             try:
-                with self._phase(f"baseline {backend.name}"), full_precision():
+                with self.in_phase(f"baseline {backend.name}"), full_precision():
                     shares = backend.cast == self.backend.cast and not (
                         backend.adapt_inputs or self.backend.adapt_inputs
                     )
@@ -140,49 +162,11 @@ class Trial:
                     peer.check_thoroughly()
                     return peer
             except Exception as error:
-                traceback.print_exc()
+                self.log(error)
                 synchronize(self.conditions.device)  # after a fault on the device, this raises again
                 status, reason = verdict(error, "setup")
                 self.fields["notes"].append(f"baseline {backend.name} is {status}: {reason}")
         return None
-
-    def _time(self, baseline: Subject | None) -> None:
-        device, name = self.conditions.device, self.conditions.timer
-        subjects = [self.subject] + ([baseline] if baseline and baseline is not self.subject else [])
-        with self._phase("instruments"):
-            flush_l2, monitor = L2Flush(device), telemetry.Telemetry(device)
-            wall, timer = Wall(device, flush_l2), TIMERS[name](device, flush_l2)
-        with self._phase("timing"), _no_collections():
-            Sampler(self.conditions.sampling, self.conditions.seed).warm_up(wall, subjects)
-            if not self.conditions.backward:
-                _refuse_memory_of_values(self.subject, wall)
-            sampler = Sampler(self.conditions.sampling, self.conditions.seed, monitor.read)
-            # Wall time comes first, because CUPTI slows every launch once it is attached.
-            waits = sampler.sample(wall, subjects[:1], WALL_SHARE) if name != "wall" else None
-            samples = sampler.sample(timer, subjects, 1 - WALL_SHARE if waits else 1)
-
-        own = samples.series[0]
-        latency = statistics.typical(own)
-        wall_us = statistics.median((waits or samples).series[0])
-        self.fields |= {"latency_us": latency.value, "latency_low": latency.low, "latency_high": latency.high}
-        self.fields |= {"wall_us": wall_us, "samples": len(own)}
-        if baseline:
-            other = samples.series[-1]
-            speedup = statistics.ratio(other, own) if len(subjects) > 1 else statistics.Estimate(1.0, 1.0, 1.0)
-            self.fields |= {
-                "baseline": baseline.backend.name,
-                "baseline_latency_us": statistics.median(other),
-            }
-            self.fields |= {
-                "speedup": speedup.value,
-                "speedup_low": speedup.low,
-                "speedup_high": speedup.high,
-            }
-        self.fields["env"] = seen = monitor.summary()
-        self.fields["flags"] += telemetry.flags(seen)
-        self.fields["flags"] += ["unsettled"] * (not samples.settled)
-        # Launching and waiting for any kernel takes some 10 µs, which is no fault of this one.
-        self.fields["flags"] += ["host_bound"] * (wall_us > 2 * latency.value + 10)
 
     def _traced_call(self) -> None:
         """One warmed call inside an NVTX range named `call`, for ncu and for the saved trace."""
@@ -204,27 +188,15 @@ class Trial:
 
 TIMED = (
     *("latency_us", "latency_low", "latency_high", "wall_us", "samples", "peak_mib", "saved_mib"),
-    *("baseline", "baseline_latency_us", "speedup", "speedup_low", "speedup_high"),
+    *("baseline", "baseline_latency_us", "baseline_wall_us", "speedup", "speedup_low", "speedup_high"),
 )
 
 
-def _refuse_memory_of_values(subject: Subject, wall: Wall) -> None:
-    """A cache keyed on the inputs' contents gives right answers, so only the clock can find it out."""
-    for number in range(8):  # an honest function leaves at the first pair, unless the machine stalls it
-        seen, unseen = wall.time(subject.stage(number % 2)), wall.time(subject.stage_unseen(number))
-        if unseen < 2 * seen + 200:
-            return
-    raise Wrong(f"takes {unseen / seen:.0f} times as long on values that it has not seen before (is it cached?)")
-
-
 @contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """A full collection over torch's own objects takes tens of milliseconds. Young garbage is still collected."""
-    gc.freeze()
-    try:
+def measuring() -> Iterator[None]:
+    """torch's process-wide settings, as every step of a trial needs them."""
+    with torch.no_grad(), full_precision(), _every_shape_compiled():
         yield
-    finally:
-        gc.unfreeze()
 
 
 def _every_shape_compiled() -> contextlib.AbstractContextManager[Any]:

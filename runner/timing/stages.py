@@ -1,9 +1,10 @@
 """The time of each stage of a call. A function marks its stages with torch.profiler.record_function."""
 
-from torch.autograd import DeviceType, profiler
+from torch.autograd import DeviceType
 
 from runner.checking.subject import Subject
 from runner.measure.spec import synchronize
+from runner.timing.profiler import profiled
 from runner.timing.statistics import median
 from runner.timing.timers import L2Flush, busy_time
 
@@ -22,7 +23,7 @@ def stage_times(subject: Subject, timer: str) -> dict[str, float]:
 
 def _one_call(subject: Subject, index: int, flush_l2: L2Flush) -> dict[str, float]:
     on_gpu, call = subject.device.type == "cuda", subject.stage(index)
-    with profiler.profile(use_device="cuda" if on_gpu else None, use_kineto=True) as session:
+    with profiled(use_device="cuda" if on_gpu else None) as session:
         flush_l2()
         synchronize(subject.device)
         result = call.run()

@@ -1,15 +1,17 @@
 """Ways to time calls. Each takes turns (a subject and a draw) and gives microseconds, one for each turn."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType, profiler
+from torch.autograd import DeviceType
 
 from runner.checking.subject import Call, Subject
 from runner.measure.spec import MeasurementError, Wrong, synchronize
+from runner.timing.profiler import profiled
 from runner.timing.statistics import median
 
 Turn = tuple[Subject, int]
@@ -89,17 +91,15 @@ class Cupti(Wall):
         return times
 
     def _trace(self, stages: Sequence[Callable[[], Call]]) -> list[tuple[int, int, str]]:
-        try:
-            session = profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True).__enter__()
-        except Exception as error:
-            raise MeasurementError(f"the profiler does not start ({error}); {NO_CUPTI}") from error
-        try:
+        with contextlib.ExitStack() as stack:
+            try:
+                session = stack.enter_context(profiled(use_device="cuda", use_cpu=False))
+            except Exception as error:
+                raise MeasurementError(f"the profiler does not start ({error}); {NO_CUPTI}") from error
             time.sleep(0.002)
             for stage in stages:
                 self._bracket(stage())
             time.sleep(0.002)
-        finally:
-            session.__exit__(None, None, None)
         return sorted(
             (event.start_ns(), event.start_ns() + event.duration_ns(), event.name())
             for event in session.kineto_results.events()
