@@ -30,7 +30,7 @@ def gradcheck(operator: Operator, backend: Backend, conditions: Conditions) -> s
         for name, x in values.items()
     }
     try:
-        function = _first_output(operator, backend.load(), backend.knobs)
+        function = _first_output(operator, operator.wrap(backend.load()), backend.knobs)
         out = function(values)
     except Exception as error:
         return f"skipped: no float64 ({one_line(error)})"

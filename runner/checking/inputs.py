@@ -32,9 +32,9 @@ def draw(operator: Operator, conditions: Conditions, index: int, cast: Mapping[s
             values[name] = value = value.detach().to(conditions.device)
         if not is_float(value):
             continue
-        if recipe.scale != 1:
+        if recipe.scale != 1 and name not in operator.no_gradient:
             value = value * recipe.scale
-        if recipe.random_signs:
+        if recipe.random_signs and name not in operator.no_gradient:
             value = torch.where(torch.rand(value.shape, device=value.device) < 0.5, -value, value)
         if name in cast:
             value = value.to(operator.dtype if cast[name] == "case" else torch_dtype(cast[name]))

@@ -50,7 +50,7 @@ class Subject:
     def set_up(self) -> None:
         """Import the function and call it once, which compiles and tunes it."""
         started = time.perf_counter()
-        function = self.backend.load()
+        function = self.operator.wrap(self.backend.load())
         inputs = self._inputs(self.workload.buffers.load(0))
         args, keywords = self.operator.arguments(inputs)
         _refuse_unknown_options(function, self.operator.options)
@@ -143,7 +143,7 @@ class Subject:
     def stage_unseen(self, number: int) -> Call:
         """A forward call that can be timed but not checked."""
         args, keywords = self.operator.arguments(self.workload.load_unseen(number))
-        return Call(partial(self._function, *args, **keywords), lambda result: None)
+        return Call(self.operator.bind(self._function, *args, **keywords), lambda result: None)
 
     def _inputs(self, values: Values) -> Values:
         inputs = {name: value for name, value in values.items() if not name.startswith(UPSTREAM)}
@@ -154,7 +154,7 @@ class Subject:
         values = buffers.load(index)
         inputs = self._inputs(values)
         args, keywords = self.operator.arguments(inputs)
-        forward = partial(self._function, *args, **keywords)
+        forward = self.operator.bind(self._function, *args, **keywords)
         if not self.workload.conditions.backward:
             return forward, lambda result: self._outputs(result, inputs)
 

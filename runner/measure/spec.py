@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,6 +51,9 @@ class Operator:
     stages: Sequence[str] = ()  # names of record_function ranges, each to be timed
     check: Callable[..., Any] | None = None  # the user's pass rule, in place of the built-in one
     no_gradient: Sequence[str] = ()  # floating-point inputs that are not differentiated, such as a module's buffers
+    only_drawn: bool = False  # the inputs have preconditions, so the function gets no values but the maker's
+    wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function  # for what a backend loads
+    bind: Callable[..., Callable[[], Any]] = partial  # makes the call that is timed, from a function and its arguments
 
     def arguments(self, values: Values) -> tuple[list[Any], dict[str, Any]]:
         values = {name: value for name, value in values.items() if not is_private(name)}
@@ -75,6 +79,10 @@ class Recipe:
     scale: float = 1.0
     random_signs: bool = False
     layout: str | None = None
+    negative: bool = False  # inputs that have both signs lose their positive one
+    offset: int = 0  # elements by which every input's address is moved
+    upstream: str | None = None  # the layout of upstream gradients: expanded, padded or interleaved
+    forwards: int = 1  # with 2, a second forward runs between a forward and its backward
 
 
 @dataclass(frozen=True)
