@@ -10,21 +10,12 @@ from typing import Any
 import cutlass
 import torch
 from cutlass import cute
-from cutlass._mlir.dialects import llvm
 from torch import Tensor
 
 from runner.kernels.common.disk_cache import cached
 from runner.kernels.common.layouts import tma_strides
 
-
-def emit(code: str, kinds: str, *operands: Any) -> None:
-    """PTX that has effects and no result."""
-    llvm.inline_asm(None, [x.ir_value() for x in operands], code, f"{kinds},~{{memory}}", has_side_effects=True)
-
-
-def expect_hopper(x: Tensor) -> None:
-    if not x.is_cuda or torch.cuda.get_device_capability(x.device) != (9, 0):
-        raise NotImplementedError("needs tensors on a Hopper GPU")
+ELEMENTS = {torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16}
 
 
 def operand(x: Tensor) -> tuple[int, ...]:
@@ -49,11 +40,10 @@ def compile_for_hopper(function: Callable[..., Any], arguments: Sequence[Any]) -
         return Path(folder, "launch.o").read_bytes(), next(Path(folder).glob("*.ptx")).read_text()
 
 
-def load(
-    function: Callable[..., Any], constants: Sequence[Any], examples: Sequence[Any], sources: Path, *more: Path
-) -> Any:
-    """`function` with its leading, constant arguments fixed. The folders must hold all its code."""
-    paths = [Path(__file__), *(path for folder in (sources, *more) for path in sorted(folder.glob("*.py")))]
+def load(function: Callable[..., Any], constants: Sequence[Any], examples: Sequence[Any], sources: Path) -> Any:
+    """`function` with its leading, constant arguments fixed. `sources` and sm90/ must hold all its code."""
+    folders = sources, Path(__file__).with_name("sm90")
+    paths = [Path(__file__), *(path for folder in folders for path in sorted(folder.glob("*.py")))]
     texts = [path.read_bytes() for path in paths]
     # The host code is built for this processor, and nodes of a cluster may share the cache.
     features = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)[:1]

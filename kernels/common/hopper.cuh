@@ -18,7 +18,7 @@ DEVICE void barrier_init(u32 barrier, u32 arrivals) {
 }
 
 // Between initialising barriers and the first copy that signals one.
-DEVICE void barrier_publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void barrier_init_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
@@ -36,8 +36,8 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
 }
 
 // Two warpgroups take turns through named barriers: one waits on `id` until the other passes it.
-DEVICE void turn_wait(u32 id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }
-DEVICE void turn_pass(u32 id) { asm volatile("bar.arrive %0, 256;" ::"r"(id) : "memory"); }
+DEVICE void pingpong_wait(u32 id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }
+DEVICE void pingpong_arrive(u32 id) { asm volatile("bar.arrive %0, 256;" ::"r"(id) : "memory"); }
 
 // One box of a tensor of rank 4, innermost coordinate first. What lies outside the tensor arrives as zeros.
 DEVICE void tma_load(u32 target, const TensorMap& map, u32 barrier, int x, int y, int z, int w) {
@@ -50,8 +50,8 @@ DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(w));
 }
 
-template <int COUNT> DEVICE void registers_shrink() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> DEVICE void registers_grow() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // An operand whose rows are 128 bytes along the summed axis, as TMA's 128-byte swizzle lays them out.
 DEVICE u64 operand(u32 address) {

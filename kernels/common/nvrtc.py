@@ -11,6 +11,7 @@ from cuda.bindings import driver
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from runner.kernels.common.disk_cache import cached
+from runner.kernels.common.layouts import tma_strides
 
 HEADERS = Path(__file__).parent
 Macros = tuple[tuple[str, object], ...]
@@ -82,14 +83,14 @@ class Tiles:
 
     def encode(self) -> Any:
         x, kinds = self.tensor, driver.CUtensorMapDataType
-        strides = [stride * x.itemsize if size > 1 else 16 for size, stride in zip(x.shape, x.stride(), strict=True)]
+        strides = [stride * x.itemsize for stride in tma_strides(x)]
         return _ok(
             driver.cuTensorMapEncodeTiled(
                 kinds.CU_TENSOR_MAP_DATA_TYPE_UINT8 if x.itemsize == 1 else kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16,
                 4,
                 x.data_ptr(),
                 [driver.cuuint64_t(size) for size in reversed(x.shape)],
-                [driver.cuuint64_t(stride) for stride in reversed(strides[:-1])],
+                [driver.cuuint64_t(stride) for stride in reversed(strides)],
                 [driver.cuuint32_t(size) for size in reversed(self.box)],
                 [driver.cuuint32_t(1)] * 4,
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

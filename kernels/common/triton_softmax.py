@@ -11,21 +11,21 @@ LN2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
-def absorb(
+def online_softmax(
     scores: tl.tensor,
     v: tl.tensor,
     acc: tl.tensor,
-    top: tl.tensor,
-    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     scale: tl.tensor,
     MASKED: tl.constexpr,
 ) -> tl.tensor:
     """One step of the online softmax, in base 2. The scale goes into the exponent's multiply-add."""
-    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    shift = new_top
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+    shift = new_max
     if MASKED:  # a row may not have met a key yet
-        shift = tl.where(new_top == -float("inf"), 0.0, new_top)
+        shift = tl.where(new_max == -float("inf"), 0.0, new_max)
     weights = tl.exp2(scores * scale - shift[:, None])
-    decay = tl.exp2(top - shift)
-    total = total * decay + tl.sum(weights, 1)
-    return dot(weights.to(v.dtype), v, acc * decay[:, None]), new_top, total
+    correction = tl.exp2(row_max - shift)
+    row_sum = row_sum * correction + tl.sum(weights, 1)
+    return dot(weights.to(v.dtype), v, acc * correction[:, None]), new_max, row_sum

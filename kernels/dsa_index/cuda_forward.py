@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from runner.kernels.common.devices import is_hopper
 from runner.kernels.common.layouts import power_of_two, tma_can_read
 from runner.kernels.common.nvrtc import Macros, Tiles, launch
 
@@ -31,7 +32,7 @@ def macros_for(dtype: torch.dtype, h: int, d: int, has_ranges: bool) -> Macros:
 
 
 def _check(q: Tensor, k: Tensor) -> None:
-    if not q.is_cuda or torch.cuda.get_device_capability(q.device) != (9, 0):
+    if not is_hopper(q):
         raise NotImplementedError("needs a Hopper GPU; the triton backend runs on others")
     if q.dtype not in ELEMENTS:
         raise NotImplementedError(f"takes bf16, fp16 and fp8, not {q.dtype}")

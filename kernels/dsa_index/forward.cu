@@ -67,7 +67,7 @@ struct Shared {
   DEVICE u32 q_free(int group) const { return q_full(2 + group); }
 };
 
-struct Ring {
+struct PipelineState {
   int stage = 0, parity = 0;
   DEVICE void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
@@ -105,17 +105,17 @@ DEVICE void fill(const Problem& p, float* row, int first_tile, int last_tile) {
 DEVICE void produce(const Problem& p, const TensorMap& q, const TensorMap& k, Shared shared, i64 unit, i64 stop) {
   const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
   constexpr int CHUNK_WIDTH = 128 / ELEMENT_BYTES;
-  Ring ring;
+  PipelineState state;
   int q_parity = 0;
   while (unit < stop) {
     const Segment segment(p, unit, stop);
     if (warp == 0 && lane == 0) {
-      for (int tile = segment.live_first; tile < segment.live_last; ++tile, ring.advance()) {
-        const u32 full = shared.k_full(ring.stage);
-        barrier_wait(shared.k_free(ring.stage), ring.parity ^ 1);
+      for (int tile = segment.live_first; tile < segment.live_last; ++tile, state.advance()) {
+        const u32 full = shared.k_full(state.stage);
+        barrier_wait(shared.k_free(state.stage), state.parity ^ 1);
         barrier_expect(full, CHUNKS * K_CHUNK);
         for (int c = 0; c < CHUNKS; ++c)
-          tma_load(shared.k(ring.stage) + c * K_CHUNK, k, full, c * CHUNK_WIDTH, tile * KEYS, 0, segment.batch);
+          tma_load(shared.k(state.stage) + c * K_CHUNK, k, full, c * CHUNK_WIDTH, tile * KEYS, 0, segment.batch);
       }
     } else if (warp == 1 && lane == 0 && segment.live_first < segment.live_last) {
       q_parity ^= 1;
@@ -141,7 +141,7 @@ DEVICE void produce(const Problem& p, const TensorMap& q, const TensorMap& k, Sh
 
 // The ReLU, the weighted sum over heads, and the store, for this thread's keys `key` and `key + 8`.
 template <bool EDGE>
-DEVICE void finish(const Problem& p, const Segment& segment, const float (&acc)[128], const float (&w)[32][2],
+DEVICE void epilogue(const Problem& p, const Segment& segment, const float (&acc)[128], const float (&w)[32][2],
                    const float (&scale)[2], float* out, int query, int key) {
   constexpr int OCTETS = QUERIES < 8 ? 1 : QUERIES / 8;
 #pragma unroll
@@ -167,10 +167,10 @@ DEVICE void finish(const Problem& p, const Segment& segment, const float (&acc)[
 
 DEVICE void consume(const Problem& p, Shared shared, int group, i64 unit, i64 stop) {
   const int lane = threadIdx.x % 32, column = 2 * (lane % 4), row = threadIdx.x % 128 / 32 * 16 + lane / 4;
-  Ring ring;
+  PipelineState state;
   int q_parity = 0;
   float acc[128];
-  if (group == 1) turn_pass(1);
+  if (group == 1) pingpong_arrive(1);
   while (unit < stop) {
     const Segment segment(p, unit, stop);
     if (segment.live_first == segment.live_last) continue;
@@ -187,15 +187,15 @@ DEVICE void consume(const Problem& p, Shared shared, int group, i64 unit, i64 st
     barrier_wait(shared.q_full(group), q_parity);
     q_parity ^= 1;
 
-    for (int tile = segment.live_first; tile < segment.live_last; ++tile, ring.advance()) {
+    for (int tile = segment.live_first; tile < segment.live_last; ++tile, state.advance()) {
       const int key = tile * KEYS + row;
       float scale[2] = {1, 1};
       if (ELEMENT_BYTES == 1)
         for (int r = 0; r < 2; ++r)
           scale[r] = p.k_scale[min(key + 8 * r, p.sk - 1) * p.scale_strides[0] + segment.batch * p.scale_strides[1]];
-      const u64 keys = operand(shared.k(ring.stage)), queries = operand(shared.q(group));
-      barrier_wait(shared.k_full(ring.stage), ring.parity);
-      turn_wait(1 + group);
+      const u64 keys = operand(shared.k(state.stage)), queries = operand(shared.q(group));
+      barrier_wait(shared.k_full(state.stage), state.parity);
+      pingpong_wait(1 + group);
       mma_begin();
 #pragma unroll
       for (int step = 0; step < STEPS; ++step) {  // an operand counts in 16 bytes
@@ -205,19 +205,19 @@ DEVICE void consume(const Problem& p, Shared shared, int group, i64 unit, i64 st
       }
       mma_commit();
       if (TAIL) mma_wait_for_all_but_one();
-      turn_pass(2 - group);
+      pingpong_arrive(2 - group);
       mma_wait(acc);
       if (lane == 0) {
-        barrier_arrive(shared.k_free(ring.stage));
+        barrier_arrive(shared.k_free(state.stage));
         if (tile + 1 == segment.live_last) barrier_arrive(shared.q_free(group));
       }
       if (first_query + QUERIES <= p.sq && tile * KEYS >= segment.shared_start && (tile + 1) * KEYS <= segment.shared_end)
-        finish<false>(p, segment, acc, w, scale, out + key, query, key);
+        epilogue<false>(p, segment, acc, w, scale, out + key, query, key);
       else
-        finish<true>(p, segment, acc, w, scale, out + key, query, key);
+        epilogue<true>(p, segment, acc, w, scale, out + key, query, key);
     }
   }
-  if (group == 0) turn_wait(1);  // takes the last pass, so that no barrier is left half complete
+  if (group == 0) pingpong_wait(1);  // takes the last pass, so that no barrier is left half complete
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) dsa_index_forward(
@@ -227,16 +227,16 @@ extern "C" __global__ void __launch_bounds__(384, 1) dsa_index_forward(
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < STAGES; ++stage) barrier_init(shared.k_full(stage), 1), barrier_init(shared.k_free(stage), 8);
     for (int group = 0; group < 2; ++group) barrier_init(shared.q_full(group), 1), barrier_init(shared.q_free(group), 4);
-    barrier_publish();
+    barrier_init_fence();
   }
   __syncthreads();
   const i64 unit = blockIdx.x * p.units_per_block, stop = min(unit + p.units_per_block, p.units);
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);  // tells the compiler that a warp agrees on it
   if (group == 2) {
-    registers_shrink<40>();
+    setmaxnreg_dec<40>();
     produce(p, q, k, shared, unit, stop);
   } else {
-    registers_grow<232>();  // 128 of them accumulate and 64 hold weights
+    setmaxnreg_inc<232>();  // 128 of them accumulate and 64 hold weights
     consume(p, shared, group, unit, stop);
   }
 }

@@ -36,23 +36,23 @@ def _forward(
     queries, keys = program // across % down * BLOCK_Q + tl.arange(0, BLOCK_Q), first_key + tl.arange(0, BLOCK_K)
     start, end = load_ranges(Start, End, range_strides, batch, queries, sq, sk)
 
-    total = tl.zeros([BLOCK_Q, BLOCK_K], Out.dtype.element_ty)
+    acc = tl.zeros([BLOCK_Q, BLOCK_K], Out.dtype.element_ty)
     if tl.min(start) < first_key + BLOCK_K and tl.max(end) > first_key:
         k = load_vectors(K + keys * k_strides[0] + batch * k_strides[1], keys < sk, k_strides[2], D, BLOCK_D)
         rows = Q + queries * q_strides[0] + batch * q_strides[1]
         factors = W + queries * w_strides[0] + batch * w_strides[1]
         for _ in range(H):
             scores = dot(load_vectors(rows, queries < sq, q_strides[3], D, BLOCK_D), k.T, None)
-            weights = tl.load(factors, queries < sq, other=0.0).to(total.dtype)
-            total += weights[:, None] * tl.maximum(scores, 0.0, propagate_nan=tl.PropagateNan.ALL)
+            weights = tl.load(factors, queries < sq, other=0.0).to(acc.dtype)
+            acc += weights[:, None] * tl.maximum(scores, 0.0, propagate_nan=tl.PropagateNan.ALL)
             rows += q_strides[2]
             factors += w_strides[2]
     if Scale is not None:
-        total *= tl.load(Scale + keys * scale_strides[0] + batch * scale_strides[1], keys < sk, other=0.0)[None, :]
+        acc *= tl.load(Scale + keys * scale_strides[0] + batch * scale_strides[1], keys < sk, other=0.0)[None, :]
     if Start is not None:
-        total = tl.where((keys[None, :] >= start[:, None]) & (keys[None, :] < end[:, None]), total, -float("inf"))
+        acc = tl.where((keys[None, :] >= start[:, None]) & (keys[None, :] < end[:, None]), acc, -float("inf"))
     inside = (queries < sq)[:, None] & (keys < sk)[None, :]
-    tl.store(Out + (batch * sq + queries)[:, None] * sk + keys[None, :], total, inside)
+    tl.store(Out + (batch * sq + queries)[:, None] * sk + keys[None, :], acc, inside)
 
 
 def forward(

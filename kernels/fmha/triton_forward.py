@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from runner.kernels.common.devices import is_hopper
 from runner.kernels.common.layouts import power_of_two, tma_can_read
-from runner.kernels.common.triton_softmax import LN2, absorb
+from runner.kernels.common.triton_softmax import LN2, online_softmax
 from runner.kernels.common.triton_tools import descriptor, dot, on_device_of
 from runner.kernels.fmha.checks import check_arguments
 
@@ -48,8 +49,8 @@ def _forward(
     k_strides: tl.tensor,
     v_strides: tl.tensor,
     Out: tl.tensor,
-    First: tl.tensor,
-    Second: tl.tensor,
+    LseOrMax: tl.tensor,
+    RowSum: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
     q_len: tl.tensor,
@@ -94,28 +95,28 @@ def _forward(
     if BLOCK_D <= 128:  # a computed operand stays in registers, which frees shared memory and its bandwidth
         q = tl.where((rows < q_len)[:, None], q, 0.0).to(q.dtype)
     acc = tl.zeros([BLOCK_M, BLOCK_DV], tl.float32)
-    top = tl.full([BLOCK_M], -float("inf"), tl.float32)
-    total = tl.zeros([BLOCK_M], tl.float32)
+    row_max = tl.full([BLOCK_M], -float("inf"), tl.float32)
+    row_sum = tl.zeros([BLOCK_M], tl.float32)
     for key in tl.range(0, unmasked, BLOCK_N):
         k = _tile(K, k_strides, batch, kv_head, key, 0, kv_len, D, BLOCK_N, BLOCK_D, TMA)
         v = _tile(V, v_strides, batch, kv_head, key, column, kv_len, DV, BLOCK_N, BLOCK_DV, TMA)
-        acc, top, total = absorb(dot(q, k.T, None), v, acc, top, total, scale, False)
+        acc, row_max, row_sum = online_softmax(dot(q, k.T, None), v, acc, row_max, row_sum, scale, False)
     for key in tl.range(unmasked, seen_by_any, BLOCK_N, num_stages=1):
         k = _tile(K, k_strides, batch, kv_head, key, 0, kv_len, D, BLOCK_N, BLOCK_D, TMA)
         v = _tile(V, v_strides, batch, kv_head, key, column, kv_len, DV, BLOCK_N, BLOCK_DV, TMA)
         visible = key + tl.arange(0, BLOCK_N)[None, :] < limits[:, None]
         scores = tl.where(visible, dot(q, k.T, None), -float("inf"))
-        acc, top, total = absorb(scores, v, acc, top, total, scale, True)
+        acc, row_max, row_sum = online_softmax(scores, v, acc, row_max, row_sum, scale, True)
 
     flat_rows = (batch * kv_heads * group + head).to(tl.int64) * q_len + rows
     keeps_statistics = rows < tl.where(column == 0, q_len, 0)
     if NORMALIZE:
-        divisor = tl.where(total == 0, 1.0, total)
+        divisor = tl.where(row_sum == 0, 1.0, row_sum)
         acc *= (1 / divisor)[:, None]
-        tl.store(First + flat_rows, (top + tl.log2(divisor)) * LN2, keeps_statistics)
+        tl.store(LseOrMax + flat_rows, (row_max + tl.log2(divisor)) * LN2, keeps_statistics)
     else:
-        tl.store(First + flat_rows, top * LN2, keeps_statistics)
-        tl.store(Second + flat_rows, total, keeps_statistics)
+        tl.store(LseOrMax + flat_rows, row_max * LN2, keeps_statistics)
+        tl.store(RowSum + flat_rows, row_sum, keeps_statistics)
     columns = column + tl.arange(0, BLOCK_DV)[None, :]
     inside = (rows < q_len)[:, None] & (columns < DV)
     tl.store(Out + flat_rows[:, None] * DV + columns, acc.to(Out.dtype.element_ty), inside)
@@ -182,7 +183,7 @@ def attention(
         # The heads of a group become more rows of one head, which fills the tiles of short queries.
         q, q_len, group = q.view(batch, kv_heads, group * q_len, head_dim), group * q_len, 1
 
-    hopper = not q.is_cuda or torch.cuda.get_device_capability(q.device)[0] == 9
+    hopper = not q.is_cuda or is_hopper(q)
     tma = hopper and q.itemsize == 2 and kv_len > 0 and all(map(tma_can_read, (q, k, v)))
     tuned = (HOPPER if tma else MODEST)[max(64, _padded(max(head_dim, value_dim)))]
     if tma and q_len <= 64:

@@ -11,7 +11,7 @@ from torch.profiler import record_function
 
 from runner.kernels.common.layouts import power_of_two
 from runner.kernels.common.triton_tools import descriptor, dot, on_device_of
-from runner.kernels.fp4_attention.triton_rounding import nearest, through_fp4, weigh
+from runner.kernels.fp4_attention.triton_rounding import nearest, round_and_scale, through_fp4
 from runner.kernels.sparse_attention.checks import check_heads, check_tiles
 from runner.references.fp4_attention import TWO_LEVEL, smoothed
 from runner.references.quadrants import BLOCK, to_blocks
@@ -20,31 +20,31 @@ LOG2_6, HUGE = tl.constexpr(math.log2(6)), tl.constexpr(2.0**100)
 
 
 @triton.jit
-def _absorb(
+def _online_softmax(
     scores: tl.tensor,
     v: tl.tensor,
     acc: tl.tensor,
-    top: tl.tensor,
-    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     scale: tl.tensor,
     FACTOR: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tensor:
-    """One block of the online softmax, in base 2. A weight over its group's unit is 6·2^(score − the group's largest),
-    so it takes no division. Codes are kept times 2^-14 and units times 2^7, for `weigh`."""
+    """One block of the online softmax, in base 2. A weight over its group's scale is 6·2^(score − the group's largest),
+    so it takes no division. Codes are kept times 2^-14 and scales times 2^7, for `round_and_scale`."""
     groups = scores.reshape(scores.shape[0], 8, 16)
-    peaks = tl.max(groups, 2)
-    new_top = tl.maximum(top, tl.max(peaks, 1) * scale)
-    shift, offsets = new_top, LOG2_6 - 14 - peaks * scale
+    group_max = tl.max(groups, 2)
+    new_max = tl.maximum(row_max, tl.max(group_max, 1) * scale)
+    shift, offsets = new_max, LOG2_6 - 14 - group_max * scale
     if MASKED:  # a group, or so far a row, may have no keys
         shift, offsets = tl.maximum(shift, -HUGE), tl.minimum(offsets, HUGE)
-    units = tl.exp2(peaks * scale - shift[:, None]) * (FACTOR * 2**7 / 6)
+    group_scales = tl.exp2(group_max * scale - shift[:, None]) * (FACTOR * 2**7 / 6)
     codes = tl.exp2(groups * scale + offsets[:, :, None])
-    rounded = nearest(tl.minimum(units, 448.0 * 2**7) if FACTOR > 1 else units, 2.0, 3)  # e4m3
-    weights = weigh(codes, rounded.to(tl.float16)[:, :, None]).reshape(scores.shape)
-    decay = tl.exp2(top - shift)
-    total = total * decay + tl.sum((codes * units[:, :, None]).reshape(scores.shape), 1)
-    return dot(weights, v, acc * decay[:, None]), new_top, total
+    rounded = nearest(tl.minimum(group_scales, 448.0 * 2**7) if FACTOR > 1 else group_scales, 2.0, 3)  # e4m3
+    weights = round_and_scale(codes, rounded.to(tl.float16)[:, :, None]).reshape(scores.shape)
+    correction = tl.exp2(row_max - shift)
+    row_sum = row_sum * correction + tl.sum((codes * group_scales[:, :, None]).reshape(scores.shape), 1)
+    return dot(weights, v, acc * correction[:, None]), new_max, row_sum
 
 
 @triton.jit
@@ -85,21 +85,21 @@ def _forward(
         Delta += (sequence.to(tl.int64) * delta_rows + block % delta_rows) * length
     q = Q.load([batch, head, block * 128, 0]).reshape(128, BLOCK_D)
     acc = tl.zeros([128, BLOCK_D], tl.float32)
-    top, total = tl.full([128], -float("inf"), tl.float32), tl.zeros([128], tl.float32)
+    row_max, row_sum = tl.full([128], -float("inf"), tl.float32), tl.zeros([128], tl.float32)
 
     if Listed is None:  # last to first, so only the first block visited can be ragged
         key = (blocks - 1) * 128
         scores = tl.where(
             (key + places < length)[None, :], _scores(q, K, Delta, batch, head, key, length), -float("inf")
         )
-        acc, top, total = _absorb(
-            scores, V.load([batch, head, key, 0]).reshape(128, BLOCK_D), acc, top, total, scale, FACTOR, True
+        acc, row_max, row_sum = _online_softmax(
+            scores, V.load([batch, head, key, 0]).reshape(128, BLOCK_D), acc, row_max, row_sum, scale, FACTOR, True
         )
         for number in range(1, blocks):
             key = (blocks - 1 - number) * 128
             v = V.load([batch, head, key, 0]).reshape(128, BLOCK_D)
-            acc, top, total = _absorb(
-                _scores(q, K, Delta, batch, head, key, length), v, acc, top, total, scale, FACTOR, False
+            acc, row_max, row_sum = _online_softmax(
+                _scores(q, K, Delta, batch, head, key, length), v, acc, row_max, row_sum, scale, FACTOR, False
             )
     else:
         count = tl.load(Counts + program)
@@ -110,12 +110,12 @@ def _forward(
             quad = 15 if Quads is None else tl.load(Quads + entry).to(tl.int32)
             bits = (quad >> places // 64 * 2)[:, None]
             left, right = (bits & 1) * tl.load(Valid + key // 64), (bits >> 1 & 1) * tl.load(Valid + key // 64 + 1)
-            seen = (places % 64)[None, :] < tl.where((places < 64)[None, :], left, right)
-            scores = tl.where(seen, _scores(q, K, Delta, batch, head, key, length), -float("inf"))
-            acc, top, total = _absorb(scores, v, acc, top, total, scale, FACTOR, True)
+            visible = (places % 64)[None, :] < tl.where((places < 64)[None, :], left, right)
+            scores = tl.where(visible, _scores(q, K, Delta, batch, head, key, length), -float("inf"))
+            acc, row_max, row_sum = _online_softmax(scores, v, acc, row_max, row_sum, scale, FACTOR, True)
 
     rows, columns = (block * 128 + places)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    out = (acc / tl.where(total == 0, 1.0, total)[:, None]).to(Out.dtype.element_ty)
+    out = (acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None]).to(Out.dtype.element_ty)
     tl.store(Out + (sequence.to(tl.int64) * length + rows) * D + columns, out, (rows < length) & (columns < D))
 
 

@@ -22,8 +22,8 @@ def e4m3(size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weigh(codes: tl.tensor, units: tl.tensor) -> tl.tensor:
-    """fp32 `codes`, rounded to FP4, times fp16 `units`: two at a time, in four instructions.
+def round_and_scale(codes: tl.tensor, group_scales: tl.tensor) -> tl.tensor:
+    """fp32 `codes`, rounded to FP4, times fp16 `group_scales`: two at a time, in four instructions.
 
     Codes must come times 2^-14. FP4's subnormal numbers are then fp16's, so one mask rounds them all. Ties round up.
     """
@@ -31,7 +31,7 @@ def weigh(codes: tl.tensor, units: tl.tensor) -> tl.tensor:
         "{ .reg .b32 t; cvt.rz.f16x2.f32 t, $2, $1; add.u32 t, t, 0x01000100; and.b32 t, t, 0xFE00FE00; "
         "mul.rn.f16x2 $0, t, $3; }"
     )
-    return tl.inline_asm_elementwise(code, "=r,f,f,r", [codes, units], tl.float16, is_pure=True, pack=2)
+    return tl.inline_asm_elementwise(code, "=r,f,f,r", [codes, group_scales], tl.float16, is_pure=True, pack=2)
 
 
 @triton.jit(do_not_specialize=["heads", "length"])

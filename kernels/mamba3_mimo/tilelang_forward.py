@@ -12,6 +12,7 @@ import tilelang
 import torch
 from torch import Tensor
 
+from runner.kernels.common.devices import expect_hopper
 from runner.kernels.common.layouts import SHARED_MEMORY
 from runner.kernels.mamba3_mimo import tilelang_scan, tilelang_segments
 from runner.kernels.mamba3_mimo.checks import check_layer
@@ -38,8 +39,7 @@ def _compiled(layer: Layer, stage: str) -> Any:
 def _layer(given: dict[str, Tensor], tf32: bool, chunk_size: int | None, threads: int | None) -> Layer:
     q, v = given["q"], given["v"]
     (rank, groups, state_dim), (heads, value_dim), angles = q.shape[2:], v.shape[2:], given["angles"].shape[3]
-    if not q.is_cuda or torch.cuda.get_device_capability(q.device) != (9, 0):
-        raise NotImplementedError("needs a Hopper GPU")
+    expect_hopper(q)
     if rank > 8 or angles % 4 or state_dim > 256 or value_dim % 4:
         raise NotImplementedError("takes ranks up to 8, N up to 256, and P and the number of angles in multiples of 4")
     if q.shape[0] * heads >= 2**30 or q.shape[1] >= 2**30:

@@ -4,7 +4,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from runner.kernels.mamba3_mimo.tilelang_segments import Layer, turn
+from runner.kernels.mamba3_mimo.tilelang_segments import Layer, cos_sin
 
 THREADS, WIDTH = 128, 4  # a thread keeps WIDTH columns of one pair of channels
 AHEAD = 8  # borders loaded at once, so that the serial walk waits for memory once in that many
@@ -38,7 +38,7 @@ def program(layer: Layer) -> Any:
                             added[step, half, e] = states[slot, 2 * pair + half, column + e]
                 for step in T.unroll(AHEAD):
                     if group * AHEAD + step < borders:
-                        cos, sin = turn(sums[step, 0])
+                        cos, sin = cos_sin(sums[step, 0])
                         fading = T.exp2(sums[step, 1])
                         for e in T.unroll(WIDTH):
                             x = state[0, e] * fading + T.cast(added[step, 0, e], "float32")

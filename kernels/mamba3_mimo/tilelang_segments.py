@@ -63,7 +63,7 @@ class Layer(NamedTuple):
         return 2 if self.shared_bytes <= 113 * 1024 else 1
 
 
-def turn(phase: Any) -> tuple[Any, Any]:
+def cos_sin(phase: Any) -> tuple[Any, Any]:
     """Cosine and sine. Within half a turn, the hardware's approximations are good to 2^-21."""
     radians = (phase - T.nearbyint(phase)) * (2 * math.pi)
     return T.call_pure_extern("float32", "__cosf", radians), T.call_pure_extern("float32", "__sinf", radians)
@@ -73,7 +73,7 @@ def _sigmoid(x: Any) -> Any:
     return T.call_pure_extern("float32", "__fdividef", 1.0, 1 + T.exp2(-LOG2E * x))
 
 
-def _wide(x: Any) -> Any:
+def _to_fp32(x: Any) -> Any:
     return T.cast(x, "float32")
 
 
@@ -93,7 +93,7 @@ def program(layer: Layer, writes_output: bool) -> Any:
     B, S, STATES = (T.dynamic(name) for name in ("B", "S", "STATES"))
     bounds = LAUNCH_BOUNDS.format(blocks=layer.blocks_per_sm)
 
-    def share(number: Any, thread: Any, width: int, size: int) -> tuple[Any, Any]:
+    def thread_piece(number: Any, thread: Any, width: int, size: int) -> tuple[Any, Any]:
         """The token and first channel of a thread's piece."""
         piece = number * THREADS + thread
         return piece // (width // size), piece % (width // size) * size
@@ -102,21 +102,23 @@ def program(layer: Layer, writes_output: bool) -> Any:
         return T.min(row // R, C - 1)
 
     @T.macro
-    def publish() -> None:
+    def fence_and_sync() -> None:
         """Between a tile's stores and the tensor cores' reads."""
         T.fence_proxy_async()
         T.sync_threads()
 
     @T.macro
-    def product(a: Any, b: Any, total: Any, turn_a: bool = False, turn_b: bool = False, clear: bool = False) -> None:
+    def gemm(
+        a: Any, b: Any, total: Any, transpose_a: bool = False, transpose_b: bool = False, clear: bool = False
+    ) -> None:
         if layer.tensor_cores:
-            T.gemm(a, b, total, transpose_A=turn_a, transpose_B=turn_b, clear_accum=clear)
+            T.gemm(a, b, total, transpose_A=transpose_a, transpose_B=transpose_b, clear_accum=clear)
         else:
             if clear:
                 T.clear(total)
-            for k in T.serial(ROWS if turn_a else CHANNELS if turn_b else b.shape[0]):
+            for k in T.serial(ROWS if transpose_a else CHANNELS if transpose_b else b.shape[0]):
                 for i, j in T.Parallel(*total.shape):
-                    total[i, j] += (a[k, i] if turn_a else a[i, k]) * (b[j, k] if turn_b else b[k, j])
+                    total[i, j] += (a[k, i] if transpose_a else a[i, k]) * (b[j, k] if transpose_b else b[k, j])
 
     @T.macro
     def rotate(raw: Any, bias: Any, tile: Any, number: Any, head: Any, t: Any, n: Any, cos: Any, sin: Any) -> None:
@@ -125,20 +127,20 @@ def program(layer: Layer, writes_output: bool) -> Any:
             for e in T.vectorized(8):
                 offset[e] = bias[head, r, n + e]
             for e in T.unroll(4):
-                x = _wide(raw[number, r, 2 * e]) + _wide(offset[2 * e])
-                y = _wide(raw[number, r, 2 * e + 1]) + _wide(offset[2 * e + 1])
+                x = _to_fp32(raw[number, r, 2 * e]) + _to_fp32(offset[2 * e])
+                y = _to_fp32(raw[number, r, 2 * e + 1]) + _to_fp32(offset[2 * e + 1])
                 rotated[2 * e] = x * cos[e] - y * sin[e]
                 rotated[2 * e + 1] = x * sin[e] + y * cos[e]
             for e in T.vectorized(8):
                 tile[t * R + r, n + e] = rotated[e]
 
     @T.macro
-    def fetch(sources: Any, targets: Any, b: Any, head: Any, first: Any, thread: Any) -> None:
+    def prefetch(sources: Any, targets: Any, b: Any, head: Any, first: Any, thread: Any) -> None:
         """What a chunk needs first. It starts after the last product of the chunk before, whose fence would wait."""
         angles, adt, dt, trap = sources
         raw_angles, steps, schedule = targets
         for number in T.unroll(ROTATIONS):
-            t, n = share(number, thread, N, 8)
+            t, n = thread_piece(number, thread, N, 8)
             if t < C and n // 2 < layer.angles:
                 steps[number] = dt[b, head, T.min(first + t, S - 1)]
                 for e in T.vectorized(4):
@@ -192,7 +194,7 @@ def program(layer: Layer, writes_output: bool) -> Any:
             scale_v, scale_z, scale_o = _quad(weight), _quad(weight), _quad(weight)
             carried = T.alloc_var("float32", init=0)
 
-            fetch((angles, adt, dt, trap), (raw_angles, steps, schedule), b, head, segment * length, thread)
+            prefetch((angles, adt, dt, trap), (raw_angles, steps, schedule), b, head, segment * length, thread)
             T.clear(state)
             if layer.angles <= thread and thread < DECAY:  # pairs that are not rotated
                 for t in T.serial(C):
@@ -210,7 +212,7 @@ def program(layer: Layer, writes_output: bool) -> Any:
                 first = segment * length + chunk * C
                 # Every load starts before the first barrier. Tokens past the end repeat the last, and reach no output.
                 for number in T.unroll(ROTATIONS):
-                    t, n = share(number, thread, N, 8)
+                    t, n = thread_piece(number, thread, N, 8)
                     if t < C:
                         for r in T.unroll(R, explicit=True):
                             for e in T.vectorized(8):
@@ -219,7 +221,7 @@ def program(layer: Layer, writes_output: bool) -> Any:
                                 for e in T.vectorized(8):
                                     raw_q[number, r, e] = q[b, T.min(first + t, S - 1), r, group, n + e]
                 for number in T.unroll(SCALINGS):
-                    t, p = share(number, thread, COLUMNS, 4)
+                    t, p = thread_piece(number, thread, COLUMNS, 4)
                     if t < C and left + p < P:
                         for e in T.vectorized(4):
                             raw_v[number, e] = v[b, T.min(first + t, S - 1), head, left + p + e]
@@ -227,7 +229,7 @@ def program(layer: Layer, writes_output: bool) -> Any:
                             for e in T.vectorized(4):
                                 raw_z[number, e] = z[b, T.min(first + t, S - 1), head, left + p + e]
                 for number in T.unroll(ROTATIONS):
-                    t, n = share(number, thread, N, 8)
+                    t, n = thread_piece(number, thread, N, 8)
                     if t < C and n // 2 < layer.angles:
                         for e in T.unroll(4):
                             four[e] = T.tanh(raw_angles[number, e]) * steps[number] / 2
@@ -250,24 +252,24 @@ def program(layer: Layer, writes_output: bool) -> Any:
                 T.sync_threads()
 
                 for number in T.unroll(ROTATIONS):
-                    t, n = share(number, thread, N, 8)
+                    t, n = thread_piece(number, thread, N, 8)
                     if t < C:
                         for e in T.vectorized(4):
                             four[e] = sums[t, n // 2 + e]
                         for e in T.unroll(4):
-                            cos[e], sin[e] = turn(four[e])
+                            cos[e], sin[e] = cos_sin(four[e])
                         rotate(raw_k, k_bias, keys, number, head, t, n, cos, sin)
                         if writes_output:
                             rotate(raw_q, q_bias, queries, number, head, t, n, cos, sin)
                 for number in T.unroll(SCALINGS):
-                    t, p = share(number, thread, COLUMNS, 4)
+                    t, p = thread_piece(number, thread, COLUMNS, 4)
                     if t < C and left + p < P:
                         remaining = later[t] * T.exp2(sums[C - 1, DECAY] - sums[t, DECAY])
                         for r in T.unroll(R, explicit=True):
                             for e in T.vectorized(4):
                                 scale_v[e] = mimo_v[head, r, left + p + e]
                             for e in T.unroll(4):
-                                four[e] = _wide(raw_v[number, e]) * _wide(scale_v[e])
+                                four[e] = _to_fp32(raw_v[number, e]) * _to_fp32(scale_v[e])
                             if writes_output:
                                 for e in T.vectorized(4):
                                     values[t * R + r, p + e] = four[e]
@@ -279,30 +281,30 @@ def program(layer: Layer, writes_output: bool) -> Any:
                 fading = T.exp2(sums[C - 1, DECAY])
                 for i, j in T.Parallel(CHANNELS, COLUMNS):
                     state[i, j] *= fading
-                publish()
-                product(keys, weighted, state, turn_a=True)
+                fence_and_sync()
+                gemm(keys, weighted, state, transpose_a=True)
 
                 if writes_output:
-                    product(queries, keys, scores, turn_b=True, clear=True)
+                    gemm(queries, keys, scores, transpose_b=True, clear=True)
                     for i, j in T.Parallel(ROWS, ROWS):
                         decayed = later[token_of(j)] * T.exp2(sums[token_of(i), DECAY] - sums[token_of(j), DECAY])
                         # A let keeps the choice scalar: TileLang 0.1.8 aborts on a vector one.
                         factor = T.Select(j // R < i // R, decayed, T.Select(j // R == i // R, now[token_of(i)], 0.0))
                         scores[i, j] *= factor
                     T.copy(scores, mixing)
-                    product(queries, before, total, clear=True)
+                    gemm(queries, before, total, clear=True)
                     for i, j in T.Parallel(ROWS, COLUMNS):
                         total[i, j] *= T.exp2(sums[token_of(i), DECAY])
-                    publish()
-                    product(mixing, values, total)
+                    fence_and_sync()
+                    gemm(mixing, values, total)
                     T.copy(total, results[:, :COLUMNS])
 
-                fetch((angles, adt, dt, trap), (raw_angles, steps, schedule), b, head, first + C, thread)
+                prefetch((angles, adt, dt, trap), (raw_angles, steps, schedule), b, head, first + C, thread)
                 if writes_output:
                     T.sync_threads()
 
                     for number in T.unroll(SCALINGS):
-                        t, p = share(number, thread, COLUMNS, 4)
+                        t, p = thread_piece(number, thread, COLUMNS, 4)
                         if t < C and left + p < P and first + t < S:
                             y = _quad("float32")
                             T.clear(y)
@@ -315,15 +317,15 @@ def program(layer: Layer, writes_output: bool) -> Any:
                                     for e in T.vectorized(4):
                                         scale_v[e] = mimo_v[head, r, left + p + e]
                                     for e in T.unroll(4):
-                                        four[e] += _wide(D[head]) * _wide(raw_v[number, e]) * _wide(scale_v[e])
+                                        four[e] += _to_fp32(D[head]) * _to_fp32(raw_v[number, e]) * _to_fp32(scale_v[e])
                                 if layer.gate:
                                     for e in T.vectorized(4):
                                         scale_z[e] = mimo_z[head, r, left + p + e]
                                     for e in T.unroll(4):
-                                        gate = _wide(raw_z[number, e]) * _wide(scale_z[e])
+                                        gate = _to_fp32(raw_z[number, e]) * _to_fp32(scale_z[e])
                                         four[e] *= gate * _sigmoid(gate)
                                 for e in T.unroll(4):
-                                    y[e] += four[e] * _wide(scale_o[e])
+                                    y[e] += four[e] * _to_fp32(scale_o[e])
                             for e in T.vectorized(4):
                                 out[b, first + t, head, left + p + e] = y[e]
 

@@ -14,7 +14,7 @@ WIDEST = 32768
 
 
 @triton.jit
-def _streamed(
+def _load_row(
     X: tl.tensor,
     strides: tl.tensor,
     batch: tl.tensor,
@@ -28,7 +28,7 @@ def _streamed(
 
 
 @triton.jit
-def _table(T: tl.tensor, strides: tl.tensor, row: tl.tensor, columns: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _load_table(T: tl.tensor, strides: tl.tensor, row: tl.tensor, columns: tl.tensor, C: tl.constexpr) -> tl.tensor:
     return tl.load(T + row * strides[0] + columns * strides[1], columns < C, other=0.0).to(tl.float32)
 
 
@@ -67,19 +67,19 @@ def _rows(
 
     loaded = ()
     for i in tl.static_range(PIECES):  # first, so that they are in flight while the index is awaited
-        x = _streamed(X, x_strides, batch, token, i * PIECE + lanes, C, POLICY)
-        branch = x if Branch is None else _streamed(Branch, branch_strides, batch, token, i * PIECE + lanes, C, POLICY)
+        x = _load_row(X, x_strides, batch, token, i * PIECE + lanes, C, POLICY)
+        branch = x if Branch is None else _load_row(Branch, branch_strides, batch, token, i * PIECE + lanes, C, POLICY)
         loaded = loaded + (x, branch)  # type: ignore[assignment]  # noqa: RUF005
     row = tl.load(Index + token * index_stride).to(tl.int64)
     known = (row >= 0) & (row < table_rows)
-    row, spoiler = tl.where(known, row, 0), tl.where(known, 1.0, float("nan"))
+    row, nan_if_unknown = tl.where(known, row, 0), tl.where(known, 1.0, float("nan"))
 
     pieces = ()
     squares = tl.zeros([PIECE], tl.float32)
     for i in tl.static_range(PIECES):
         x = loaded[2 * i]
         if Branch is not None:
-            x += _table(Gate, gate_strides, row, i * PIECE + lanes, C) * spoiler * loaded[2 * i + 1]
+            x += _load_table(Gate, gate_strides, row, i * PIECE + lanes, C) * nan_if_unknown * loaded[2 * i + 1]
         pieces = pieces + (x,)  # type: ignore[assignment]  # noqa: RUF005
         squares += x * x
     if Branch is not None:  # after every load, since no load can move ahead of a store
@@ -87,11 +87,13 @@ def _rows(
             columns = i * PIECE + lanes
             tl.store(Hidden + place * C + columns, pieces[i], columns < C)
     if Weight is not None:
-        factor = tl.rsqrt(tl.sum(squares) * (1 / C) + eps) * spoiler
+        factor = tl.rsqrt(tl.sum(squares) * (1 / C) + eps) * nan_if_unknown
         for i in tl.static_range(PIECES):
             columns = i * PIECE + lanes
-            gain = _table(Weight, weight_strides, 0, columns, C) * (1 + _table(Scale, scale_strides, row, columns, C))
-            out = pieces[i] * factor * gain + _table(Shift, shift_strides, row, columns, C)
+            gain = _load_table(Weight, weight_strides, 0, columns, C) * (
+                1 + _load_table(Scale, scale_strides, row, columns, C)
+            )
+            out = pieces[i] * factor * gain + _load_table(Shift, shift_strides, row, columns, C)
             tl.store(Out + place * C + columns, out, columns < C)
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runner.kernels.common.layouts import for_tma, power_of_two
-from runner.kernels.common.triton_softmax import LN2, absorb
+from runner.kernels.common.triton_softmax import LN2, online_softmax
 from runner.kernels.common.triton_tools import descriptor, dot, on_device_of
 from runner.kernels.sparse_attention.checks import check_heads, check_tiles
 from runner.kernels.sparse_attention.triton_index import Index, build_index
@@ -70,27 +70,27 @@ def _forward(
     q = tl.load(_at(Q, q_strides, batch, head, tokens, columns), inside, other=0.0)
     q = tl.where(tl.load(Counts + 2 * row + 1) > 0, q, 0.0).to(q.dtype)  # a computed operand stays in registers
     acc = tl.zeros([64, BLOCK_D], tl.float32)
-    top, total = tl.full([64], -float("inf"), tl.float32), tl.zeros([64], tl.float32)
+    row_max, row_sum = tl.full([64], -float("inf"), tl.float32), tl.zeros([64], tl.float32)
     parts = Parts + row * tiles * PER_TILE
     full, every = tl.load(Counts + 2 * row), tl.load(Counts + 2 * row + 1)
     for number in tl.range(0, full, num_stages=STAGES):
         key = tl.load(parts + number).to(tl.int32) * 64
         k, v = K.load([batch, head, key, 0]).reshape(64, BLOCK_D), V.load([batch, head, key, 0]).reshape(64, BLOCK_D)
-        acc, top, total = absorb(dot(q, k.T, None), v, acc, top, total, scale, False)
+        acc, row_max, row_sum = online_softmax(dot(q, k.T, None), v, acc, row_max, row_sum, scale, False)
     for number in tl.range(full, every, num_stages=STAGES):
         key = tl.load(parts + number).to(tl.int32) * 64
         k, v = K.load([batch, head, key, 0]).reshape(64, BLOCK_D), V.load([batch, head, key, 0]).reshape(64, BLOCK_D)
         real = tl.arange(0, 64) < tl.load(Sizes + key // (64 * PER_TILE)) - key % (64 * PER_TILE)
         scores = tl.where(real[None, :], dot(q, k.T, None), -float("inf"))
-        acc, top, total = absorb(scores, v, acc, top, total, scale, False)
+        acc, row_max, row_sum = online_softmax(scores, v, acc, row_max, row_sum, scale, False)
 
-    divisor = tl.where(total == 0, 1.0, total)
+    divisor = tl.where(row_sum == 0, 1.0, row_sum)
     acc *= (1 / divisor)[:, None]
     if Source is not None:
         coarse = tl.load(Coarse + row * D + columns, columns < D, other=0.0)
         acc += coarse[None, :] * tl.load(_at(Gate, gate_strides, batch, head, tokens, columns), inside, other=0.0)
     else:
-        tl.store(Lse + sequence.to(tl.int64) * tiles * (64 * PER_TILE) + slots, (top + tl.log2(divisor)) * LN2)
+        tl.store(Lse + sequence.to(tl.int64) * tiles * (64 * PER_TILE) + slots, (row_max + tl.log2(divisor)) * LN2)
     tl.store(_at(Out, out_strides, batch, head, tokens, columns), acc.to(Out.dtype.element_ty), inside)
 
 

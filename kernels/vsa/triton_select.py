@@ -30,12 +30,12 @@ def _select(
     # As integers in the floats' order. The keep-th largest is then found a bit at a time, with no sort.
     bits = (scores + 0.0).to(tl.int32, bitcast=True)
     ranks = tl.where(is_video, bits ^ (bits >> 31 & 0x7FFFFFFF), LOWEST)
-    least = tl.where(tl.sum((ranks >= 0).to(tl.int32)) >= keep, 0, LOWEST)
+    threshold = tl.where(tl.sum((ranks >= 0).to(tl.int32)) >= keep, 0, LOWEST)
     for bit in range(30, -1, -1):
-        trial = least + (1 << bit)
-        least = tl.where(tl.sum((ranks >= trial).to(tl.int32)) >= keep, trial, least)
-    ties = tl.cumsum((is_video & (ranks == least)).to(tl.int32), 0)
-    chosen = (ranks > least) | ((ranks == least) & (ties <= keep - tl.sum((ranks > least).to(tl.int32))))
+        trial = threshold + (1 << bit)
+        threshold = tl.where(tl.sum((ranks >= trial).to(tl.int32)) >= keep, trial, threshold)
+    ties = tl.cumsum((is_video & (ranks == threshold)).to(tl.int32), 0)
+    chosen = (ranks > threshold) | ((ranks == threshold) & (ties <= keep - tl.sum((ranks > threshold).to(tl.int32))))
     tl.store(Mask + row * tiles + columns, chosen | (columns < prefix) | (row % tiles < prefix), inside)
 
 

@@ -5,18 +5,18 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-import cutlass
 import torch
 from torch import Tensor
 
 from runner.kernels.common import cute_tools
+from runner.kernels.common.cute_tools import ELEMENTS
+from runner.kernels.common.devices import expect_hopper
 from runner.kernels.common.layouts import for_tma, power_of_two
+from runner.kernels.common.sm90.tiling import ROWS, Tiling
 from runner.kernels.fmha.checks import check_arguments
 from runner.kernels.fmha.cute import kernel
 from runner.kernels.fmha.cute.schedule import plan
-from runner.kernels.fmha.cute.tiling import ROWS, Tiling, choose
-
-ELEMENTS = {torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16}
+from runner.kernels.fmha.cute.tiling import choose
 
 
 @functools.cache
@@ -32,7 +32,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, splits: int | None) -> None:
         raise NotImplementedError("takes under 2^30 rows in all")
     if splits is not None and (type(splits) is not int or not 0 < splits <= 1024):
         raise NotImplementedError(f"splits must be 1 to 1024, not {splits!r}")
-    cute_tools.expect_hopper(q)
+    expect_hopper(q)
 
 
 def _launch(
@@ -41,14 +41,14 @@ def _launch(
     (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, value_dim) = q.shape, v.shape
     group, rows = heads // kv_heads, batch * heads * q_len
     is_short, is_raw = power_of_two(group) * q_len <= ROWS, len(outputs) > 2
-    tiling = choose(head_dim, value_dim, group, is_short, exact_top=is_raw, **knobs)
+    tiling = choose(head_dim, value_dim, group, is_short, exact_max=is_raw, **knobs)
     processors = torch.cuda.get_device_properties(q.device).multi_processor_count
     sizes = plan(tiling, (batch, kv_heads, group, q_len, kv_len), causal, processors, splits)
     if sizes.items >= 2**30:
         raise NotImplementedError("these knobs cut the work into too many pieces")
     partials = [q.new_empty(sizes.splits, rows, n, dtype=torch.float32) for n in (value_dim, 2) if sizes.splits > 1]
     addresses = [*(x.data_ptr() for x in outputs), 0][:3] + ([x.data_ptr() for x in partials] or [0, 0])
-    blocks = tiling.halves * min(sizes.items, processors // tiling.halves)
+    blocks = tiling.cluster_size * min(sizes.items, processors // tiling.cluster_size)
     arguments = *map(cute_tools.operand, (q, k, v)), (*addresses, rows), sizes, blocks
     _compiled(tiling, q.dtype)(*arguments, cute_tools.current_stream(q))
 

@@ -9,10 +9,12 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
 from runner.kernels.common import cute_tools
-from runner.kernels.fmha.cute.buffers import allocate, initialise
+from runner.kernels.common.sm90.buffers import allocate, initialise
+from runner.kernels.common.sm90.epilogue import Results
+from runner.kernels.common.sm90.primitives import Operand, Source
 from runner.kernels.fmha.cute.consumer import consume
-from runner.kernels.fmha.cute.producer import Operand, Source, describe, produce
-from runner.kernels.fmha.cute.results import MERGE_THREADS, Results, merge
+from runner.kernels.fmha.cute.producer import describe, produce
+from runner.kernels.fmha.cute.results import MERGE_THREADS, merge
 from runner.kernels.fmha.cute.schedule import Sizes
 
 
@@ -28,7 +30,7 @@ def forward(
         cpasync.prefetch_descriptor(v.atom)
         with cute.arch.elect_one():
             initialise(buffers, tiling)
-    if cutlass.const_expr(tiling.halves > 1):
+    if cutlass.const_expr(tiling.cluster_size > 1):
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
     cute.arch.sync_threads()
@@ -59,7 +61,7 @@ def launch(
     forward(*describe(q, k, v, sizes, tiling, dtype), results, sizes, tiling, dtype).launch(
         grid=(blocks, 1, 1),
         block=(128 * (tiling.warpgroups + 1), 1, 1),
-        cluster=(2, 1, 1) if cutlass.const_expr(tiling.halves > 1) else None,
+        cluster=(2, 1, 1) if cutlass.const_expr(tiling.cluster_size > 1) else None,
         min_blocks_per_mp=1,
         stream=stream,
     )

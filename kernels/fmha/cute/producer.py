@@ -1,28 +1,17 @@
 """The warp that has TMA bring each tile into shared memory. What lies outside a tensor arrives as zeros."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
-from runner.kernels.fmha.cute.buffers import Buffers, Ring, layouts
-from runner.kernels.fmha.cute.schedule import Item, Sizes, divide, item_at, own_half, turns
-from runner.kernels.fmha.cute.tiling import Tiling
-
-
-class Operand(NamedTuple):
-    """A tensor [B,H,L,D] whose last axis is contiguous."""
-
-    address: Int64
-    batch_stride: Int64
-    head_stride: Int64
-    row_stride: Int64
-
-
-class Source(NamedTuple):
-    atom: cute.CopyAtom
-    tensor: cute.Tensor  # of coordinates
+from runner.kernels.common.sm90.buffers import Buffers, layouts
+from runner.kernels.common.sm90.cluster import cluster_rank
+from runner.kernels.common.sm90.pipeline import Pipeline
+from runner.kernels.common.sm90.primitives import Operand, Source, divide
+from runner.kernels.common.sm90.tiling import Tiling
+from runner.kernels.fmha.cute.schedule import Sizes, WorkTile, count_work_tiles, work_tile_at
 
 
 def _boxes(tiling: Tiling) -> list[tuple[Any, int]]:
@@ -51,28 +40,30 @@ def describe(q: Operand, k: Operand, v: Operand, sizes: Sizes, tiling: Tiling, d
     return tuple(sources)
 
 
-def _fill(ring: Ring, count: Int32, source: Source, box: tuple[Any, int], item: Item, corners: list[Any]) -> None:
+def _fill(
+    pipeline: Pipeline, count: Int32, source: Source, box: tuple[Any, int], item: WorkTile, corners: list[Any]
+) -> None:
     """One box for each part of the slot. `corners` count in boxes."""
-    barrier, sequence = ring.claim(count), source.tensor[None, None, item.kv_head, item.batch]
+    barrier, sequence = pipeline.producer_acquire(count), source.tensor[None, None, item.kv_head, item.batch]
     for part, corner in enumerate(corners):
-        target = cute.group_modes(ring.tiles[None, None, ring.slot(count) * len(corners) + part], 0, 2)
+        target = cute.group_modes(pipeline.tiles[None, None, pipeline.slot(count) * len(corners) + part], 0, 2)
         tile = cute.group_modes(cute.local_tile(sequence, box, corner), 0, 2)
         target, tile = cpasync.tma_partition(source.atom, 0, cute.make_layout(1), target, tile)
         cute.copy(source.atom, tile, target, tma_bar_ptr=barrier)
 
 
-def _queries(buffers: Buffers, source: Source, item: Item, turn: Int32, sizes: Sizes, tiling: Tiling) -> None:
+def _queries(buffers: Buffers, source: Source, item: WorkTile, turn: Int32, sizes: Sizes, tiling: Tiling) -> None:
     units = [divide(item.unit + number, sizes.packs)[::-1] for number in range(tiling.units)]
-    _fill(buffers.q, turn, source, _boxes(tiling)[0], item, [(unit, own_half(tiling)) for unit in units])
+    _fill(buffers.q, turn, source, _boxes(tiling)[0], item, [(unit, cluster_rank(tiling)) for unit in units])
 
 
-def _keys(buffers: Buffers, source: Source, item: Item, before: Int32, step: Int32, tiling: Tiling) -> None:
-    corners = [(item.last_tile - step, own_half(tiling))]
+def _keys(buffers: Buffers, source: Source, item: WorkTile, before: Int32, step: Int32, tiling: Tiling) -> None:
+    corners = [(item.last_tile - step, cluster_rank(tiling))]
     _fill(buffers.k, before + step, source, _boxes(tiling)[1], item, corners)
 
 
-def _values(buffers: Buffers, source: Source, item: Item, before: Int32, step: Int32, tiling: Tiling) -> None:
-    corners = [(item.slice * tiling.halves + own_half(tiling), item.last_tile - step)]
+def _values(buffers: Buffers, source: Source, item: WorkTile, before: Int32, step: Int32, tiling: Tiling) -> None:
+    corners = [(item.slice * tiling.cluster_size + cluster_rank(tiling), item.last_tile - step)]
     _fill(buffers.v, before + step, source, _boxes(tiling)[2], item, corners)
 
 
@@ -80,8 +71,8 @@ def _values(buffers: Buffers, source: Source, item: Item, before: Int32, step: I
 def produce(buffers: Buffers, q: Source, k: Source, v: Source, sizes: Sizes, tiling: cutlass.Constexpr) -> None:
     """In the order of use, which has the keys one tile ahead of the values."""
     before = Int32(0)
-    for turn in cutlass.range(turns(sizes, tiling.halves), unroll=1):
-        item = item_at(turn, sizes, tiling)
+    for turn in cutlass.range(count_work_tiles(sizes, tiling.cluster_size), unroll=1):
+        item = work_tile_at(turn, sizes, tiling)
         _keys(buffers, k, item, before, 0, tiling)
         _queries(buffers, q, item, turn, sizes, tiling)
         for step in cutlass.range(1, item.tiles, unroll=1):

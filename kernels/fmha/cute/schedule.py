@@ -1,4 +1,4 @@
-"""Which block does what. A block stays on its SM and works through items, each some units against a range of keys."""
+"""The tile scheduler. A block stays on its SM and takes work tiles (items): some units against a range of keys."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, cute
 
-from runner.kernels.fmha.cute.tiling import Tiling
+from runner.kernels.common.sm90.primitives import divide
+from runner.kernels.common.sm90.tiling import Tiling
 
 CACHED_BYTES = 24 * 2**20  # of keys and values that L2 can keep for all SMs
 FEWEST_TILES = 2  # in one split of the keys
@@ -20,17 +21,17 @@ class Sizes(NamedTuple):
     group: Int32
     q_len: Int32
     kv_len: Int32
-    reach: Int32  # token t sees the keys below t + reach
+    causal_offset: Int32  # token t sees the keys below t + causal_offset
     packs: Int32  # units for each run of tokens
     blocks: Int32  # items along a sequence's rows
     section: Int32  # sequences that are worked on together
     splits: Int32
     split_tiles: Int32
     items: Int32
-    full: Int32 = 0  # items before the thin ones
+    full: Int32 = 0  # items before the tail
 
 
-class Item(NamedTuple):
+class WorkTile(NamedTuple):
     batch: Int32
     kv_head: Int32
     unit: Int32  # the first
@@ -39,16 +40,16 @@ class Item(NamedTuple):
     last_tile: Int32  # tiles are visited last to first, so those that need a mask come first
     tiles: Int32
     masked_tiles: Int32
-    only: Int32 = -1  # in a thin item, the one warpgroup that works
+    only_warpgroup: Int32 = -1  # in a tail item, the one warpgroup that works
 
 
 def plan(tiling: Tiling, dims: tuple[int, ...], causal: bool, processors: int, splits: int | None) -> Sizes:
     """`dims` are B, Hkv, H / Hkv, T and S. Keys are split only where most SMs would have nothing to do.
 
-    Where the last round would leave most of them idle, its items become thin ones, of one unit each.
+    Where the last round would leave most of them idle, it becomes a tail of items with one unit each.
     """
     batch, kv_heads, group, q_len, kv_len = dims
-    processors //= tiling.halves
+    processors //= tiling.cluster_size
     packs, tiles = math.ceil(group / tiling.pack), math.ceil(kv_len / tiling.block_n)
     blocks = math.ceil(packs * math.ceil(q_len / tiling.tokens) / tiling.units)
     items = batch * kv_heads * blocks * tiling.slices
@@ -56,46 +57,36 @@ def plan(tiling: Tiling, dims: tuple[int, ...], causal: bool, processors: int, s
     splits = math.ceil(tiles / split_tiles)
     fitting = CACHED_BYTES // (2 * kv_len * (tiling.head_dim + tiling.value_dim))
     section = min(max(fitting, 1), batch * kv_heads) if causal else 1
-    reach = kv_len - q_len + 1 if causal else kv_len
+    causal_offset = kv_len - q_len + 1 if causal else kv_len
     items *= splits
-    thinned = items % processors
-    if causal or tiling.halves > 1 or thinned * tiling.units > processors:
-        thinned = 0
-    counts = splits, split_tiles, items + thinned * (tiling.units - 1), items - thinned
-    return Sizes(batch, kv_heads, group, q_len, kv_len, reach, packs, blocks, section, *counts)
+    tail = items % processors
+    if causal or tiling.cluster_size > 1 or tail * tiling.units > processors:
+        tail = 0
+    counts = splits, split_tiles, items + tail * (tiling.units - 1), items - tail
+    return Sizes(batch, kv_heads, group, q_len, kv_len, causal_offset, packs, blocks, section, *counts)
 
 
-def own_half(tiling: Tiling) -> Int32 | int:
-    return cute.arch.block_idx_in_cluster() if tiling.halves > 1 else 0
-
-
-def _place(turn: Int32, halves: int) -> Int32:
+def _place(turn: Int32, cluster_size: int) -> Int32:
     """Long items come first, and every other turn runs backwards, which evens out the blocks' loads."""
-    index, blocks = (divide(x[0], halves)[0] for x in (cute.arch.block_idx(), cute.arch.grid_dim()))
+    index, blocks = (divide(x[0], cluster_size)[0] for x in (cute.arch.block_idx(), cute.arch.grid_dim()))
     return turn * blocks + index + (turn & 1) * (blocks - 1 - 2 * index)
 
 
-def turns(sizes: Sizes, halves: int = 1) -> Int32:
+def count_work_tiles(sizes: Sizes, cluster_size: int = 1) -> Int32:
     """How many items this block has."""
-    whole = divide(sizes.items * halves, cute.arch.grid_dim()[0])[0]
-    return whole + Int32(_place(whole, halves) < sizes.items)
+    whole = divide(sizes.items * cluster_size, cute.arch.grid_dim()[0])[0]
+    return whole + Int32(_place(whole, cluster_size) < sizes.items)
 
 
-def divide(a: Int32, b: Int32 | int) -> tuple[Int32, Int32]:
-    """divmod for what is not negative, which takes fewer instructions."""
-    quotient = Int32(cutlass.Uint32(a) // cutlass.Uint32(b))
-    return quotient, a - quotient * b
+def visible_keys(sizes: Sizes, token: Int32) -> Int32:
+    return cutlass.max(cutlass.min(token + sizes.causal_offset, sizes.kv_len), 0)
 
 
-def keys_seen(sizes: Sizes, token: Int32) -> Int32:
-    return cutlass.max(cutlass.min(token + sizes.reach, sizes.kv_len), 0)
-
-
-def item_at(turn: Int32, sizes: Sizes, tiling: Tiling) -> Item:
-    place = _place(turn, tiling.halves)
-    thin, member = divide(cutlass.max(place - sizes.full, 0), tiling.units)
-    only = member - Int32(place < sizes.full)
-    rest, slice_ = divide(cutlass.min(place, sizes.full) + thin, tiling.slices)
+def work_tile_at(turn: Int32, sizes: Sizes, tiling: Tiling) -> WorkTile:
+    place = _place(turn, tiling.cluster_size)
+    tail, member = divide(cutlass.max(place - sizes.full, 0), tiling.units)
+    only_warpgroup = member - Int32(place < sizes.full)
+    rest, slice_ = divide(cutlass.min(place, sizes.full) + tail, tiling.slices)
     rest, split = divide(rest, sizes.splits)
     section, rest = divide(rest, sizes.section * sizes.blocks)
     first = section * sizes.section
@@ -103,10 +94,10 @@ def item_at(turn: Int32, sizes: Sizes, tiling: Tiling) -> Item:
     batch, kv_head = divide(first + member, sizes.kv_heads)
     unit = (sizes.blocks - 1 - from_end) * tiling.units
 
-    seen_by_all = keys_seen(sizes, divide(unit, sizes.packs)[0] * tiling.tokens)
-    seen_by_any = keys_seen(sizes, (divide(unit + tiling.units - 1, sizes.packs)[0] + 1) * tiling.tokens - 1)
+    seen_by_all = visible_keys(sizes, divide(unit, sizes.packs)[0] * tiling.tokens)
+    seen_by_any = visible_keys(sizes, (divide(unit + tiling.units - 1, sizes.packs)[0] + 1) * tiling.tokens - 1)
     start = split * sizes.split_tiles
     needed = divide(seen_by_any + tiling.block_n - 1, tiling.block_n)[0] - start
     tiles = cutlass.max(cutlass.min(needed, sizes.split_tiles), 1)  # rows with no keys get one tile, all masked
     masked = cutlass.max(cutlass.min(start + tiles - divide(seen_by_all, tiling.block_n)[0], tiles), 1)
-    return Item(batch, kv_head, unit, split, slice_, start + tiles - 1, tiles, masked, only)
+    return WorkTile(batch, kv_head, unit, split, slice_, start + tiles - 1, tiles, masked, only_warpgroup)

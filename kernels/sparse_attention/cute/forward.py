@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from runner.kernels.common import cute_tools
+from runner.kernels.common.cute_tools import ELEMENTS
+from runner.kernels.common.devices import expect_hopper
 from runner.kernels.common.layouts import for_tma
-from runner.kernels.fmha.cute import tiling as dense
-from runner.kernels.fmha.cute.forward import ELEMENTS
+from runner.kernels.common.sm90.tiling import Tiling
 from runner.kernels.sparse_attention.checks import check_heads, check_tiles
 from runner.kernels.sparse_attention.cute import kernel
 from runner.kernels.sparse_attention.cute.work import Work
@@ -20,15 +21,16 @@ from runner.kernels.sparse_attention.triton_pairs import Pairs, build_pairs
 
 
 @functools.cache
-def _compiled(tiling: dense.Tiling, dtype: torch.dtype, is_packed: bool) -> Any:
-    folders = Path(__file__).parent, Path(dense.__file__).parent
-    return cute_tools.load(kernel.launch, (tiling, ELEMENTS[dtype], is_packed), kernel.examples(), *folders)
+def _compiled(tiling: Tiling, dtype: torch.dtype, is_packed: bool) -> Any:
+    return cute_tools.load(
+        kernel.launch, (tiling, ELEMENTS[dtype], is_packed), kernel.examples(), Path(__file__).parent
+    )
 
 
-def choose(head_dim: int, stages: int | None = None) -> dense.Tiling:
+def choose(head_dim: int, stages: int | None = None) -> Tiling:
     if stages is not None and (type(stages) is not int or stages not in (2, 3)):
         raise NotImplementedError(f"stages must be 2 or 3, not {stages!r}")
-    return dense.Tiling(head_dim, head_dim, 1, 2, 128, stages or 3, -(-head_dim // 64) * 64, "registers", "registers")
+    return Tiling(head_dim, head_dim, 1, 2, 128, stages or 3, -(-head_dim // 64) * 64, "registers", "registers")
 
 
 def attend(
@@ -39,7 +41,7 @@ def attend(
     `out` is contiguous, or with a packing it is a view of a contiguous [B,L,H,D].
     """
     tiling = choose(q.shape[3], stages)
-    cute_tools.expect_hopper(q)
+    expect_hopper(q)
     (batch, heads, slots, _), is_packed = k.shape, isinstance(extra, Packing)
     lse, source, gate, coarse = (out, *extra) if isinstance(extra, Packing) else (extra, out, out, out)
     tensors = index.entries, index.counts, index.order, index.counts.new_zeros(1), out, lse, source, coarse

@@ -8,10 +8,10 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
 from runner.kernels.common import cute_tools
-from runner.kernels.fmha.cute.buffers import allocate, initialise
-from runner.kernels.fmha.cute.producer import Operand, Source
+from runner.kernels.common.sm90.buffers import allocate, initialise
+from runner.kernels.common.sm90.primitives import Operand, Source
 from runner.kernels.sparse_attention.cute.consumer import consume
-from runner.kernels.sparse_attention.cute.producer import describe, draw, stream
+from runner.kernels.sparse_attention.cute.producer import describe, load_tiles, schedule
 from runner.kernels.sparse_attention.cute.work import Work
 
 
@@ -30,16 +30,16 @@ def forward(
     buffers = allocate(tiling, dtype, words=4)
     if warp == 0:
         with cute.arch.elect_one():
-            initialise(buffers, tiling, onlookers=2)
+            initialise(buffers, tiling, extra_q_readers=2)
     cute.arch.sync_threads()
     if warp < 4:
         cute.arch.setmaxregister_decrease(tiling.loading_registers)
         if warp == 0:
-            stream(buffers, buffers.k, k, work, tiling)
+            load_tiles(buffers, buffers.k, k, work, tiling)
         elif warp == 1:
-            stream(buffers, buffers.v, v, work, tiling)
+            load_tiles(buffers, buffers.v, v, work, tiling)
         elif warp == 2:
-            draw(buffers, q, work, tiling, is_packed)
+            schedule(buffers, q, work, tiling, is_packed)
     else:
         cute.arch.setmaxregister_increase(tiling.registers)
         scale = Float32(math.log2(math.e) / math.sqrt(tiling.head_dim))
@@ -57,10 +57,10 @@ def launch(
     gate: Operand,
     work: Work,
     blocks: Int32,
-    queue: CUstream,
+    stream: CUstream,
 ) -> None:
     forward(q, *describe(k, v, work, tiling, dtype), gate, work, tiling, dtype, is_packed).launch(
-        grid=(blocks, 1, 1), block=(384, 1, 1), min_blocks_per_mp=1, stream=queue
+        grid=(blocks, 1, 1), block=(384, 1, 1), min_blocks_per_mp=1, stream=stream
     )
 
 

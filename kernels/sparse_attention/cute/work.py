@@ -1,14 +1,13 @@
-"""What a block is told. It stays on its SM and draws tickets, each for one pair of query parts."""
+"""What a block is told. It stays on its SM and takes work tiles from a counter, each one pair of query parts."""
 
 from typing import NamedTuple
 
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from runner.kernels.fmha.cute.buffers import Buffers
-from runner.kernels.fmha.cute.results import at
-from runner.kernels.fmha.cute.schedule import divide
-from runner.kernels.fmha.cute.tiling import ROWS
+from runner.kernels.common.sm90.buffers import Buffers
+from runner.kernels.common.sm90.primitives import at, divide
+from runner.kernels.common.sm90.tiling import ROWS
 
 
 class Work(NamedTuple):
@@ -17,7 +16,7 @@ class Work(NamedTuple):
     entries: Int64
     counts: Int64
     order: Int64
-    drawn: Int64  # an int32 that starts at 0
+    counter: Int64  # an int32 that starts at 0
     out: Int64  # [B,H,slots,D], or [B,tokens,H,D] if packed
     lse: Int64  # unless packed
     source: Int64  # if packed, as are coarse and tokens
@@ -31,7 +30,7 @@ class Work(NamedTuple):
     pairs: Int32
 
 
-class Ticket(NamedTuple):
+class WorkTile(NamedTuple):
     pair: Int32
     shared: Int32
     steps: Int32  # of each member; 0 when no pair is left
@@ -48,10 +47,10 @@ class Ticket(NamedTuple):
         return at(work.entries, Int32, Int64(self.pair) * work.width + 2 * load, 2).load()
 
 
-def read_ticket(buffers: Buffers, turn: Int32) -> Ticket:
+def read_work_tile(buffers: Buffers, turn: Int32) -> WorkTile:
     """It comes with the queries. The reader releases both."""
-    buffers.q.wait(turn)
-    return Ticket(*(cute.arch.make_warp_uniform(buffers.notice[index]) for index in range(3)))
+    buffers.q.consumer_wait(turn)
+    return WorkTile(*(cute.arch.make_warp_uniform(buffers.tile_info[index]) for index in range(3)))
 
 
 @cute.jit

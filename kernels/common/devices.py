@@ -1,0 +1,14 @@
+"""What our kernels ask about the GPU."""
+
+import torch
+from torch import Tensor
+
+
+def is_hopper(x: Tensor) -> bool:
+    """ROCm's devices also go by the name of cuda, and some report capability 9.0."""
+    return x.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(x.device) == (9, 0)
+
+
+def expect_hopper(x: Tensor) -> None:
+    if not is_hopper(x):
+        raise NotImplementedError("needs tensors on a Hopper GPU")

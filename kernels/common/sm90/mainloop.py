@@ -1,0 +1,126 @@
+"""A consumer thread's registers, and the steps of attention's main loop: Q·Kᵀ, the softmax and P·V."""
+
+from cutlass import Float32, Int32, cute
+from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
+from cutlass.utils import hopper_helpers
+
+from runner.kernels.common.sm90 import cluster, softmax
+from runner.kernels.common.sm90.buffers import Buffers
+from runner.kernels.common.sm90.primitives import divide, pack_pair
+from runner.kernels.common.sm90.tiling import ROWS, Tiling
+
+TURN, OWN = 1, 4  # named barriers, one of each for each warpgroup: for the ping-pong, and for P in shared memory
+
+
+class Mainloop:
+    def __init__(self, buffers: Buffers, scale: Float32, tiling: Tiling) -> None:
+        self.buffers, self.scale, self.tiling = buffers, scale, tiling
+        thread, self.dtype = cute.arch.thread_idx()[0], buffers.q.tiles.element_type
+        self.thread, self.number = thread % 128, cute.arch.make_warp_uniform(thread // 128) - 1
+
+        sources = {"shared": warpgroup.OperandSource.SMEM, "registers": warpgroup.OperandSource.RMEM}
+        self.qk = self._tiled_mma(tiling.block_n, OperandMajorMode.K, sources[tiling.q_path])
+        self.pv = self._tiled_mma(tiling.columns, OperandMajorMode.MN, sources[tiling.p_path])
+        qk, pv = self.qk.get_slice(0), self.pv.get_slice(0)
+        if tiling.q_path == "shared":
+            self.q = qk.make_fragment_A(qk.partition_A(buffers.q.tiles))[None, None, None, self.number]
+        else:
+            self.q = cute.make_rmem_tensor(self.qk.partition_shape_A((ROWS, tiling.depth)), self.dtype)
+        self.k = qk.make_fragment_B(qk.partition_B(buffers.k.tiles))
+        self.v = pv.make_fragment_B(pv.partition_B(buffers.v.tiles))
+        self.pairs = cute.make_rmem_tensor(tiling.block_n // 4, Int32)
+        if buffers.p is None:  # an accumulator's elements are in the order that an operand in registers has
+            self.p = self._weights(self.pv.partition_shape_A((ROWS, tiling.block_n)))
+        else:
+            self.p = pv.make_fragment_A(pv.partition_A(buffers.p))[None, None, None, self.number]
+        self.acc = cute.make_rmem_tensor(self.pv.partition_shape_C((ROWS, tiling.columns)), Float32)
+        self.stats = softmax.RowStats(*(cute.make_rmem_tensor(2, Float32) for _ in range(3)))
+
+    def _weights(self, shape: cute.Shape) -> cute.Tensor:
+        return cute.make_tensor(cute.recast_ptr(self.pairs.iterator, dtype=self.dtype), shape)
+
+    def _tiled_mma(self, width: int, major: OperandMajorMode, source: warpgroup.OperandSource) -> cute.TiledMma:
+        return hopper_helpers.make_trivial_tiled_mma(
+            self.dtype, self.dtype, OperandMajorMode.K, major, Float32, (1, 1, 1), (ROWS, width), source
+        )
+
+    def _issue(self, product: cute.TiledMma, acc: cute.Tensor, a: cute.Tensor, b: cute.Tensor, adds: bool) -> None:
+        atom = cute.make_mma_atom(product.op)
+        warpgroup.fence()
+        for depth in range(cute.size(a, mode=[2])):
+            atom.set(warpgroup.Field.ACCUMULATE, adds or depth > 0)
+            cute.gemm(atom, acc, a[None, None, depth], b[None, None, depth], acc)
+        warpgroup.commit_group()
+
+    def load_q_fragment(self, turn: Int32) -> None:
+        """Into registers, which frees their buffer for the next item's."""
+        atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(num_matrices=4), self.dtype)
+        copy = cute.make_tiled_copy_A(atom, self.qk).get_slice(self.thread)
+        cute.copy(atom, copy.partition_S(self.buffers.q.tiles[None, None, self.number]), copy.retile(self.q))
+        cute.arch.sync_warp()
+        self.buffers.q.consumer_release(turn)
+
+    def issue_qk(self, count: Int32) -> cute.Tensor:
+        scores = cute.make_rmem_tensor(self.qk.partition_shape_C((ROWS, self.tiling.block_n)), Float32)
+        self._issue(self.qk, scores, self.q, self.k[None, None, None, self.buffers.k.slot(count)], False)
+        return scores
+
+    def issue_pv(self, count: Int32) -> None:
+        self.buffers.v.consumer_wait(count)
+        self._issue(self.pv, self.acc, self.p, self.v[None, None, None, self.buffers.v.slot(count)], True)
+
+    def finish_qk(self, scores: cute.Tensor, count: Int32) -> None:
+        """Once their multiply has ended."""
+        self.buffers.k.consumer_release(count)
+        if self.buffers.scores:
+            cluster.all_reduce(self.buffers.own_scores(), count, scores)
+
+    def softmax_in_place(self, scores: cute.Tensor, count: Int32, visible: list[Int32] | None, is_first: bool) -> None:
+        """In place, against each row's true maximum."""
+        self.finish_qk(scores, count)
+        if visible:
+            softmax.apply_mask(scores, visible)
+        softmax.online_softmax(scores, self.stats, self.scale, is_first)
+
+    def convert_p(self, weights: cute.Tensor) -> None:
+        for index in range(cute.size(self.pairs)):
+            self.pairs[index] = pack_pair(weights[2 * index], weights[2 * index + 1], self.dtype)
+
+    def publish_p(self, weights: cute.Tensor | None = None) -> None:
+        """To the second multiply: these weights, or those that were converted last."""
+        if weights is not None:
+            self.convert_p(weights)
+        if self.buffers.p is not None:
+            p = self._weights(self.qk.partition_shape_C((ROWS, self.tiling.block_n)))
+            atom = cute.make_copy_atom(warp.StMatrix8x8x16bOp(num_matrices=4), self.dtype)
+            copy = cute.make_tiled_copy_C(atom, self.qk).get_slice(self.thread)
+            cute.copy(atom, copy.retile(p), copy.partition_D(self.buffers.p[None, None, self.number]))
+            cute.arch.fence_view_async_shared()
+            cute.arch.barrier(barrier_id=OWN + self.number, number_of_threads=128)
+
+    def wait_for_turn(self) -> None:
+        if self.tiling.warpgroups > 1:
+            cute.arch.barrier(barrier_id=TURN + self.number, number_of_threads=256)
+
+    def pass_turn(self) -> None:
+        if self.tiling.warpgroups > 1:
+            following = divide(self.number + 1, self.tiling.warpgroups)[1]
+            cute.arch.barrier_arrive(barrier_id=TURN + following, number_of_threads=256)
+
+
+def softmax_first_tile(mainloop: Mainloop, scores: cute.Tensor) -> None:
+    softmax.online_softmax(scores, mainloop.stats, mainloop.scale, True)
+    mainloop.publish_p(scores)
+
+
+@cute.jit
+def softmax_lazy_rescale(mainloop: Mainloop, scores: cute.Tensor) -> None:
+    """Against the maxima that the rows already have. Only a warp whose weights grow too large looks for new ones."""
+    weights, row_sums = softmax.exp_with_stale_max(scores, mainloop.stats, mainloop.scale)
+    mainloop.convert_p(weights)
+    if cute.arch.vote_any_sync(row_sums[0] + row_sums[1] > softmax.RESCALE_THRESHOLD[mainloop.dtype]):
+        softmax.online_softmax(scores, mainloop.stats, mainloop.scale, False)
+        Mainloop.convert_p(mainloop, scores)  # inside a branch, the DSL takes a method's object to be changed
+        softmax.rescale(mainloop.acc, mainloop.stats.correction)
+    else:
+        softmax.add(mainloop.stats, row_sums)

@@ -1,0 +1,99 @@
+"""The online softmax, in base 2, on one thread's part of an accumulator.
+
+A thread has two rows, 8 apart. Its element 4j + 2r + e is in row r and in column 8j + 2·(lane mod 4) + e.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Float32, Int32, cute
+
+LOWEST = -3.4e38
+RESCALE_THRESHOLD = {cutlass.Float16: 2.0**15, cutlass.BFloat16: 2.0**24}  # of one thread's weights in one tile
+
+
+class RowStats(NamedTuple):
+    """For each of the two rows."""
+
+    row_max: cute.Tensor  # the largest scaled score of the tiles that were searched
+    row_sum: cute.Tensor  # of this thread's weights alone
+    correction: cute.Tensor  # what the newest tile did to earlier weights
+
+
+def row_of(fragment: cute.Tensor, row: int) -> list[int]:
+    return [index for index in range(cute.size(fragment)) if index >> 1 & 1 == row]
+
+
+def quad_reduce(value: Float32, join: Callable[[Float32, Float32], Float32]) -> Float32:
+    """Four neighbouring lanes share a row."""
+    for distance in (1, 2):
+        value = join(value, cute.arch.shuffle_sync_bfly(value, distance))
+    return value
+
+
+def _reduce(values: list[Float32], join: Callable[[Float32, Float32], Float32]) -> Float32:
+    """In two chains, so that each instruction need not wait for the one before."""
+    return join(functools.reduce(join, values[0::2]), functools.reduce(join, values[1::2]))
+
+
+def exp2(x: Float32) -> Float32:
+    return cute.math.exp2(x, fastmath=True)
+
+
+def select(condition: cutlass.Boolean, yes: Float32 | float, no: Float32 | float) -> Float32:
+    return Float32(cutlass.select_(condition, Float32(yes), Float32(no)))
+
+
+def max_or_zero(row_max: Float32) -> Float32:
+    """What to subtract from scores. A row may not have met a key yet."""
+    return select(row_max == -math.inf, 0.0, row_max)
+
+
+def apply_mask(scores: cute.Tensor, visible: list[Int32]) -> None:
+    """Each row keeps as many of the tile's keys as `visible` says."""
+    for row, count in enumerate(visible):
+        limit = count - cute.arch.lane_idx() % 4 * 2
+        for index in row_of(scores, row):
+            scores[index] = select(limit > index // 4 * 8 + index % 2, scores[index], -math.inf)
+
+
+def online_softmax(scores: cute.Tensor, stats: RowStats, scale: Float32, is_first: bool) -> None:
+    """Scores become weights. The scale goes into the exponent's multiply-add."""
+    for row in range(2):
+        indices = row_of(scores, row)
+        row_max = quad_reduce(_reduce([scores[i] for i in indices], cute.arch.fmax), cute.arch.fmax) * scale
+        row_max = row_max if is_first else cute.arch.fmax(row_max, stats.row_max[row])
+        shift = max_or_zero(row_max)
+        for index in indices:
+            scores[index] = exp2(scores[index] * scale - shift)
+        row_sum = _reduce([scores[i] for i in indices], operator.add)
+        if not is_first:
+            stats.correction[row] = exp2(stats.row_max[row] - shift)
+            row_sum += stats.row_sum[row] * stats.correction[row]
+        stats.row_max[row], stats.row_sum[row] = row_max, row_sum
+
+
+def exp_with_stale_max(scores: cute.Tensor, stats: RowStats, scale: Float32) -> tuple[cute.Tensor, list[Float32]]:
+    """Weights against the old maxima, and each row's sum. A row that meets its first key gets an infinite one."""
+    weights, shifts = (
+        cute.make_rmem_tensor_like(scores),
+        [cute.arch.fmax(stats.row_max[row], LOWEST) for row in range(2)],
+    )
+    for index in range(cute.size(scores)):
+        weights[index] = exp2(scores[index] * scale - shifts[index >> 1 & 1])
+    return weights, [functools.reduce(operator.add, (weights[i] for i in row_of(scores, row))) for row in range(2)]
+
+
+def add(stats: RowStats, row_sums: list[Float32]) -> None:
+    for row, row_sum in enumerate(row_sums):
+        stats.row_sum[row] += row_sum
+
+
+def rescale(acc: cute.Tensor, factors: cute.Tensor | list[Float32]) -> None:
+    for row in range(2):
+        for index in row_of(acc, row):
+            acc[index] = acc[index] * factors[row]
