@@ -43,7 +43,8 @@ def compile_for_hopper(function: Callable[..., Any], arguments: Sequence[Any]) -
 def load(function: Callable[..., Any], constants: Sequence[Any], examples: Sequence[Any], sources: Path) -> Any:
     """`function` with its leading, constant arguments fixed. `sources` and sm90/ must hold all its code."""
     folders = sources, Path(__file__).with_name("sm90")
-    paths = [Path(__file__), *(path for folder in folders for path in sorted(folder.glob("*.py")))]
+    shared = Path(__file__), Path(__file__).with_name("softmax_limits.py")
+    paths = [*shared, *(path for folder in folders for path in sorted(folder.glob("*.py")))]
     texts = [path.read_bytes() for path in paths]
     # The host code is built for this processor, and nodes of a cluster may share the cache.
     features = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)[:1]

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from runner.kernels.common.devices import is_hopper
 from runner.kernels.common.layouts import power_of_two, tma_can_read
-from runner.kernels.common.triton_softmax import LN2, online_softmax
+from runner.kernels.common.triton_softmax import (
+    FIRST_SHIFT,
+    LN2,
+    exact_online_softmax,
+    needs_exact_pass,
+    online_softmax,
+)
 from runner.kernels.common.triton_tools import descriptor, dot, on_device_of
 from runner.kernels.fmha.checks import check_arguments
 
@@ -95,27 +101,37 @@ def _forward(
     if BLOCK_D <= 128:  # a computed operand stays in registers, which frees shared memory and its bandwidth
         q = tl.where((rows < q_len)[:, None], q, 0.0).to(q.dtype)
     acc = tl.zeros([BLOCK_M, BLOCK_DV], tl.float32)
-    row_max = tl.full([BLOCK_M], -float("inf"), tl.float32)
+    shift = tl.full([BLOCK_M], FIRST_SHIFT, tl.float32)
     row_sum = tl.zeros([BLOCK_M], tl.float32)
     for key in tl.range(0, unmasked, BLOCK_N):
         k = _tile(K, k_strides, batch, kv_head, key, 0, kv_len, D, BLOCK_N, BLOCK_D, TMA)
         v = _tile(V, v_strides, batch, kv_head, key, column, kv_len, DV, BLOCK_N, BLOCK_DV, TMA)
-        acc, row_max, row_sum = online_softmax(dot(q, k.T, None), v, acc, row_max, row_sum, scale, False)
+        acc, shift, row_sum = online_softmax(dot(q, k.T, None), v, acc, shift, row_sum, scale)
     for key in tl.range(unmasked, seen_by_any, BLOCK_N, num_stages=1):
         k = _tile(K, k_strides, batch, kv_head, key, 0, kv_len, D, BLOCK_N, BLOCK_D, TMA)
         v = _tile(V, v_strides, batch, kv_head, key, column, kv_len, DV, BLOCK_N, BLOCK_DV, TMA)
         visible = key + tl.arange(0, BLOCK_N)[None, :] < limits[:, None]
         scores = tl.where(visible, dot(q, k.T, None), -float("inf"))
-        acc, row_max, row_sum = online_softmax(scores, v, acc, row_max, row_sum, scale, True)
+        acc, shift, row_sum = online_softmax(scores, v, acc, shift, row_sum, scale)
+    if needs_exact_pass(shift):
+        acc, row_sum = tl.zeros_like(acc), tl.zeros_like(row_sum)
+        row_max = tl.full([BLOCK_M], -float("inf"), tl.float32)
+        for key in tl.range(0, seen_by_any, BLOCK_N, num_stages=1):
+            k = _tile(K, k_strides, batch, kv_head, key, 0, kv_len, D, BLOCK_N, BLOCK_D, TMA)
+            v = _tile(V, v_strides, batch, kv_head, key, column, kv_len, DV, BLOCK_N, BLOCK_DV, TMA)
+            visible = key + tl.arange(0, BLOCK_N)[None, :] < limits[:, None]
+            scores = tl.where(visible, dot(q, k.T, None), -float("inf"))
+            acc, row_max, row_sum = exact_online_softmax(scores, v, acc, row_max, row_sum, scale)
+        shift = row_max * scale
 
     flat_rows = (batch * kv_heads * group + head).to(tl.int64) * q_len + rows
     keeps_statistics = rows < tl.where(column == 0, q_len, 0)
     if NORMALIZE:
         divisor = tl.where(row_sum == 0, 1.0, row_sum)
         acc *= (1 / divisor)[:, None]
-        tl.store(LseOrMax + flat_rows, (row_max + tl.log2(divisor)) * LN2, keeps_statistics)
+        tl.store(LseOrMax + flat_rows, (shift + tl.log2(divisor)) * LN2, keeps_statistics)
     else:
-        tl.store(LseOrMax + flat_rows, row_max * LN2, keeps_statistics)
+        tl.store(LseOrMax + flat_rows, shift * LN2, keeps_statistics)
         tl.store(RowSum + flat_rows, row_sum, keeps_statistics)
     columns = column + tl.arange(0, BLOCK_DV)[None, :]
     inside = (rows < q_len)[:, None] & (columns < DV)

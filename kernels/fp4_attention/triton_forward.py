@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from runner.kernels.common.layouts import power_of_two
+from runner.kernels.common.triton_softmax import FIRST_SHIFT, max_or_zero, needs_exact_pass, saturate
 from runner.kernels.common.triton_tools import descriptor, dot, on_device_of
 from runner.kernels.fp4_attention.triton_rounding import nearest, round_and_scale, through_fp4
 from runner.kernels.sparse_attention.checks import check_heads, check_tiles
@@ -29,20 +30,31 @@ def _online_softmax(
     scale: tl.tensor,
     FACTOR: tl.constexpr,
     MASKED: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> tl.tensor:
-    """One block of the online softmax, in base 2. A weight over its group's scale is 6·2^(score − the group's largest),
-    so it takes no division. Codes are kept times 2^-14 and scales times 2^7, for `round_and_scale`."""
-    groups = scores.reshape(scores.shape[0], 8, 16)
+    """One block of the online softmax, in base 2. `row_max` is scaled unless EXACT, as in common/triton_softmax.py.
+
+    A weight over its group's scale is 6·2^(score − the group's largest), so it takes no division. Codes are kept times
+    2^-14 and scales times 2^7, for `round_and_scale`.
+    """
+    groups = (saturate(scores) if EXACT else scores).reshape(scores.shape[0], 8, 16)
     group_max = tl.max(groups, 2)
-    new_max = tl.maximum(row_max, tl.max(group_max, 1) * scale)
-    shift, offsets = new_max, LOG2_6 - 14 - group_max * scale
-    if MASKED:  # a group, or so far a row, may have no keys
-        shift, offsets = tl.maximum(shift, -HUGE), tl.minimum(offsets, HUGE)
-    group_scales = tl.exp2(group_max * scale - shift[:, None]) * (FACTOR * 2**7 / 6)
-    codes = tl.exp2(groups * scale + offsets[:, :, None])
+    if EXACT:
+        new_max = tl.maximum(row_max, tl.max(group_max, 1))
+        group_scales = tl.exp2((group_max - max_or_zero(new_max)[:, None]) * scale)
+        codes = tl.exp2((groups - max_or_zero(group_max)[:, :, None]) * scale + (LOG2_6 - 14))
+        correction = tl.exp2((row_max - max_or_zero(new_max)) * scale)
+    else:
+        new_max = tl.maximum(row_max, tl.max(group_max, 1) * scale)
+        offsets = LOG2_6 - 14 - group_max * scale
+        if MASKED:  # a group may have no keys
+            offsets = tl.minimum(offsets, HUGE)
+        group_scales = tl.exp2(group_max * scale - new_max[:, None])
+        codes = tl.exp2(groups * scale + offsets[:, :, None])
+        correction = tl.exp2(row_max - new_max)
+    group_scales *= FACTOR * 2**7 / 6
     rounded = nearest(tl.minimum(group_scales, 448.0 * 2**7) if FACTOR > 1 else group_scales, 2.0, 3)  # e4m3
     weights = round_and_scale(codes, rounded.to(tl.float16)[:, :, None]).reshape(scores.shape)
-    correction = tl.exp2(row_max - shift)
     row_sum = row_sum * correction + tl.sum((codes * group_scales[:, :, None]).reshape(scores.shape), 1)
     return dot(weights, v, acc * correction[:, None]), new_max, row_sum
 
@@ -56,6 +68,57 @@ def _scores(
         keys = key + tl.arange(0, 128)
         scores += tl.load(Delta + keys, keys < length, other=0.0)[None, :]
     return scores
+
+
+@triton.jit
+def _attend(
+    q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Delta: tl.tensor,
+    Listed: tl.tensor,
+    Counts: tl.tensor,
+    Valid: tl.tensor,
+    Quads: tl.tensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    length: tl.tensor,
+    scale: tl.tensor,
+    FACTOR: tl.constexpr,
+    EXACT: tl.constexpr,
+) -> tl.tensor:
+    """One pass of a block of queries over its keys."""
+    BLOCK_D: tl.constexpr = q.shape[1]
+    STAGES: tl.constexpr = 1 if EXACT else None
+    blocks, program, places = tl.cdiv(length, 128), tl.program_id(0), tl.arange(0, 128)
+    acc, row_sum = tl.zeros([128, BLOCK_D], tl.float32), tl.zeros([128], tl.float32)
+    row_max = tl.full([128], -float("inf") if EXACT else FIRST_SHIFT, tl.float32)
+    if Listed is None:  # last to first, so only the first block visited can be ragged
+        for number in tl.range(0, blocks if EXACT else 1, num_stages=1):
+            key = (blocks - 1 - number) * 128
+            scores = _scores(q, K, Delta, batch, head, key, length)
+            scores = tl.where((key + places < length)[None, :], scores, -float("inf"))
+            v = V.load([batch, head, key, 0]).reshape(128, BLOCK_D)
+            acc, row_max, row_sum = _online_softmax(scores, v, acc, row_max, row_sum, scale, FACTOR, True, EXACT)
+        if not EXACT:
+            for number in range(1, blocks):
+                key = (blocks - 1 - number) * 128
+                v = V.load([batch, head, key, 0]).reshape(128, BLOCK_D)
+                scores = _scores(q, K, Delta, batch, head, key, length)
+                acc, row_max, row_sum = _online_softmax(scores, v, acc, row_max, row_sum, scale, FACTOR, False, False)
+    else:
+        count = tl.load(Counts + program)
+        for number in tl.range(0, count, num_stages=STAGES):
+            entry = program.to(tl.int64) * blocks + (count - 1 - number)
+            key = tl.load(Listed + entry) * 128
+            v = V.load([batch, head, key, 0]).reshape(128, BLOCK_D)
+            quad = 15 if Quads is None else tl.load(Quads + entry).to(tl.int32)
+            bits = (quad >> places // 64 * 2)[:, None]
+            left, right = (bits & 1) * tl.load(Valid + key // 64), (bits >> 1 & 1) * tl.load(Valid + key // 64 + 1)
+            visible = (places % 64)[None, :] < tl.where((places < 64)[None, :], left, right)
+            scores = tl.where(visible, _scores(q, K, Delta, batch, head, key, length), -float("inf"))
+            acc, row_max, row_sum = _online_softmax(scores, v, acc, row_max, row_sum, scale, FACTOR, True, EXACT)
+    return acc, row_max, row_sum
 
 
 @triton.jit(do_not_specialize=["heads", "length", "delta_rows"])
@@ -84,35 +147,14 @@ def _forward(
     if Delta is not None:
         Delta += (sequence.to(tl.int64) * delta_rows + block % delta_rows) * length
     q = Q.load([batch, head, block * 128, 0]).reshape(128, BLOCK_D)
-    acc = tl.zeros([128, BLOCK_D], tl.float32)
-    row_max, row_sum = tl.full([128], -float("inf"), tl.float32), tl.zeros([128], tl.float32)
-
-    if Listed is None:  # last to first, so only the first block visited can be ragged
-        key = (blocks - 1) * 128
-        scores = tl.where(
-            (key + places < length)[None, :], _scores(q, K, Delta, batch, head, key, length), -float("inf")
+    acc, shift, row_sum = _attend(
+        q, K, V, Delta, Listed, Counts, Valid, Quads, batch, head, length, scale, FACTOR, False
+    )
+    # A group of very low scores beside usual ones leaves no large shift, but its codes overflow and leave NaN.
+    if needs_exact_pass(tl.where(tl.sum(acc, 1) * 0 == 0, shift, HUGE)):
+        acc, shift, row_sum = _attend(
+            q, K, V, Delta, Listed, Counts, Valid, Quads, batch, head, length, scale, FACTOR, True
         )
-        acc, row_max, row_sum = _online_softmax(
-            scores, V.load([batch, head, key, 0]).reshape(128, BLOCK_D), acc, row_max, row_sum, scale, FACTOR, True
-        )
-        for number in range(1, blocks):
-            key = (blocks - 1 - number) * 128
-            v = V.load([batch, head, key, 0]).reshape(128, BLOCK_D)
-            acc, row_max, row_sum = _online_softmax(
-                _scores(q, K, Delta, batch, head, key, length), v, acc, row_max, row_sum, scale, FACTOR, False
-            )
-    else:
-        count = tl.load(Counts + program)
-        for number in range(count):
-            entry = program.to(tl.int64) * blocks + (count - 1 - number)
-            key = tl.load(Listed + entry) * 128
-            v = V.load([batch, head, key, 0]).reshape(128, BLOCK_D)
-            quad = 15 if Quads is None else tl.load(Quads + entry).to(tl.int32)
-            bits = (quad >> places // 64 * 2)[:, None]
-            left, right = (bits & 1) * tl.load(Valid + key // 64), (bits >> 1 & 1) * tl.load(Valid + key // 64 + 1)
-            visible = (places % 64)[None, :] < tl.where((places < 64)[None, :], left, right)
-            scores = tl.where(visible, _scores(q, K, Delta, batch, head, key, length), -float("inf"))
-            acc, row_max, row_sum = _online_softmax(scores, v, acc, row_max, row_sum, scale, FACTOR, True)
 
     rows, columns = (block * 128 + places)[:, None], tl.arange(0, BLOCK_D)[None, :]
     out = (acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None]).to(Out.dtype.element_ty)
@@ -141,6 +183,8 @@ def fp4_attention(
     batch, heads, length, head_dim = q.shape
     if head_dim % 16 or q.dtype != torch.bfloat16:
         raise NotImplementedError("takes bf16, and head dims that are multiples of 16")
+    if torch.version.hip is not None:
+        raise NotImplementedError("needs an NVIDIA GPU")
     if (mask is None) != (sizes is None):
         raise ValueError("mask and sizes come together")
     if q.numel() == 0:

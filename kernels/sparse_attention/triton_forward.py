@@ -10,7 +10,13 @@ import triton.language as tl
 from torch import Tensor
 
 from runner.kernels.common.layouts import for_tma, power_of_two
-from runner.kernels.common.triton_softmax import LN2, online_softmax
+from runner.kernels.common.triton_softmax import (
+    FIRST_SHIFT,
+    LN2,
+    exact_online_softmax,
+    needs_exact_pass,
+    online_softmax,
+)
 from runner.kernels.common.triton_tools import descriptor, dot, on_device_of
 from runner.kernels.sparse_attention.checks import check_heads, check_tiles
 from runner.kernels.sparse_attention.triton_index import Index, build_index
@@ -30,6 +36,13 @@ def _at(
 ) -> tl.tensor:
     start = X + batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
     return start + rows.to(tl.int64)[:, None] * strides[2] + columns.to(tl.int64)[None, :] * strides[3]
+
+
+@triton.jit
+def _apply_mask(scores: tl.tensor, Sizes: tl.tensor, key: tl.tensor, PER_TILE: tl.constexpr) -> tl.tensor:
+    """Hides the padding among the 64 keys from `key` on."""
+    real = tl.arange(0, 64) < tl.load(Sizes + key // (64 * PER_TILE)) - key % (64 * PER_TILE)
+    return tl.where(real[None, :], scores, -float("inf"))
 
 
 @triton.jit(do_not_specialize=["heads", "tiles"])
@@ -70,19 +83,27 @@ def _forward(
     q = tl.load(_at(Q, q_strides, batch, head, tokens, columns), inside, other=0.0)
     q = tl.where(tl.load(Counts + 2 * row + 1) > 0, q, 0.0).to(q.dtype)  # a computed operand stays in registers
     acc = tl.zeros([64, BLOCK_D], tl.float32)
-    row_max, row_sum = tl.full([64], -float("inf"), tl.float32), tl.zeros([64], tl.float32)
+    shift, row_sum = tl.full([64], FIRST_SHIFT, tl.float32), tl.zeros([64], tl.float32)
     parts = Parts + row * tiles * PER_TILE
     full, every = tl.load(Counts + 2 * row), tl.load(Counts + 2 * row + 1)
     for number in tl.range(0, full, num_stages=STAGES):
         key = tl.load(parts + number).to(tl.int32) * 64
         k, v = K.load([batch, head, key, 0]).reshape(64, BLOCK_D), V.load([batch, head, key, 0]).reshape(64, BLOCK_D)
-        acc, row_max, row_sum = online_softmax(dot(q, k.T, None), v, acc, row_max, row_sum, scale, False)
+        acc, shift, row_sum = online_softmax(dot(q, k.T, None), v, acc, shift, row_sum, scale)
     for number in tl.range(full, every, num_stages=STAGES):
         key = tl.load(parts + number).to(tl.int32) * 64
         k, v = K.load([batch, head, key, 0]).reshape(64, BLOCK_D), V.load([batch, head, key, 0]).reshape(64, BLOCK_D)
-        real = tl.arange(0, 64) < tl.load(Sizes + key // (64 * PER_TILE)) - key % (64 * PER_TILE)
-        scores = tl.where(real[None, :], dot(q, k.T, None), -float("inf"))
-        acc, row_max, row_sum = online_softmax(scores, v, acc, row_max, row_sum, scale, False)
+        scores = _apply_mask(dot(q, k.T, None), Sizes, key, PER_TILE)
+        acc, shift, row_sum = online_softmax(scores, v, acc, shift, row_sum, scale)
+    if needs_exact_pass(shift):
+        acc, row_max, row_sum = tl.zeros_like(acc), tl.full([64], -float("inf"), tl.float32), tl.zeros_like(row_sum)
+        for number in tl.range(0, every, num_stages=1):
+            key = tl.load(parts + number).to(tl.int32) * 64
+            k = K.load([batch, head, key, 0]).reshape(64, BLOCK_D)
+            v = V.load([batch, head, key, 0]).reshape(64, BLOCK_D)
+            scores = _apply_mask(dot(q, k.T, None), Sizes, key, PER_TILE)
+            acc, row_max, row_sum = exact_online_softmax(scores, v, acc, row_max, row_sum, scale)
+        shift = row_max * scale
 
     divisor = tl.where(row_sum == 0, 1.0, row_sum)
     acc *= (1 / divisor)[:, None]
@@ -90,7 +111,7 @@ def _forward(
         coarse = tl.load(Coarse + row * D + columns, columns < D, other=0.0)
         acc += coarse[None, :] * tl.load(_at(Gate, gate_strides, batch, head, tokens, columns), inside, other=0.0)
     else:
-        tl.store(Lse + sequence.to(tl.int64) * tiles * (64 * PER_TILE) + slots, (row_max + tl.log2(divisor)) * LN2)
+        tl.store(Lse + sequence.to(tl.int64) * tiles * (64 * PER_TILE) + slots, (shift + tl.log2(divisor)) * LN2)
     tl.store(_at(Out, out_strides, batch, head, tokens, columns), acc.to(Out.dtype.element_ty), inside)
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runner.kernels.common.layouts import power_of_two
+from runner.kernels.common.triton_softmax import saturate
 from runner.kernels.common.triton_tools import on_device_of
 
 LOWEST = tl.constexpr(-(2**31))
@@ -23,7 +24,8 @@ def _select(
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, is_video = columns < tiles, (columns >= prefix) & (columns < tiles)
-    scores = tl.load(Scores + row * tiles + columns, inside, other=-float("inf"))
+    scores = tl.load(Scores + row * tiles + columns, inside)
+    scores = tl.where(inside, -saturate(-saturate(scores)), -float("inf"))  # a product of finite means may overflow
     weights = tl.exp((scores - tl.max(scores)) * scale)
     tl.store(Scores + row * tiles + columns, weights / tl.sum(weights), inside)
 

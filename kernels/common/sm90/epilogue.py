@@ -18,7 +18,7 @@ class Results(NamedTuple):
     first: Int64  # lse, or row_max
     row_sum: Int64  # 0 for a normalised result
     partial: Int64  # fp32 [splits, rows, value_dim], not normalised
-    partial_statistics: Int64  # fp32 [splits, rows, 2]: row_max in base 2, and row_sum
+    partial_statistics: Int64  # fp32 [splits, rows, 2]: row_max, not scaled, and row_sum
     rows: Int64
 
 
@@ -35,11 +35,13 @@ def store_if(target: cute.Tensor, source: cute.Tensor, wanted: cutlass.Boolean) 
         target.store(source.load())
 
 
-def store_stats(row_max: Float32, row_sum: Float32, row: Int64, results: Results, wanted: cutlass.Boolean) -> Float32:
+def store_stats(
+    row_max: Float32, row_sum: Float32, scale: float, row: Int64, results: Results, wanted: cutlass.Boolean
+) -> Float32:
     """Write the row's statistics. Gives the factor for its output."""
     is_raw = results.row_sum != 0
     divisor = select(is_raw | (row_sum == 0), 1.0, row_sum)
-    first = (row_max + cute.math.log2(divisor, fastmath=True)) * math.log(2)
+    first = (row_max * scale + cute.math.log2(divisor, fastmath=True)) * math.log(2)
     store_if(at(results.first, Float32, row, 1), vector_of([first], Float32), wanted)
     store_if(at(results.row_sum, Float32, row, 1), vector_of([row_sum], Float32), wanted & is_raw)
     return cute.arch.rcp_approx(divisor)

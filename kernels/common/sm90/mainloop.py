@@ -34,7 +34,7 @@ class Mainloop:
         else:
             self.p = pv.make_fragment_A(pv.partition_A(buffers.p))[None, None, None, self.number]
         self.acc = cute.make_rmem_tensor(self.pv.partition_shape_C((ROWS, tiling.columns)), Float32)
-        self.stats = softmax.RowStats(*(cute.make_rmem_tensor(2, Float32) for _ in range(3)))
+        self.stats = softmax.RowStats(*(cute.make_rmem_tensor(2, Float32) for _ in softmax.RowStats._fields))
 
     def _weights(self, shape: cute.Shape) -> cute.Tensor:
         return cute.make_tensor(cute.recast_ptr(self.pairs.iterator, dtype=self.dtype), shape)

@@ -12,14 +12,16 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Float32, Int32, cute
 
-LOWEST = -3.4e38
+from runner.kernels.common.softmax_limits import FP32_MAX, LARGE_SHIFT
+
 RESCALE_THRESHOLD = {cutlass.Float16: 2.0**15, cutlass.BFloat16: 2.0**24}  # of one thread's weights in one tile
 
 
 class RowStats(NamedTuple):
     """For each of the two rows."""
 
-    row_max: cute.Tensor  # the largest scaled score of the tiles that were searched
+    row_max: cute.Tensor  # the largest score, not scaled, of the tiles that were searched
+    shift: cute.Tensor  # what the exponent's multiply-add subtracts
     row_sum: cute.Tensor  # of this thread's weights alone
     correction: cute.Tensor  # what the newest tile did to earlier weights
 
@@ -48,6 +50,15 @@ def select(condition: cutlass.Boolean, yes: Float32 | float, no: Float32 | float
     return Float32(cutlass.select_(condition, Float32(yes), Float32(no)))
 
 
+def _abs(x: Float32) -> Float32:
+    return cute.arch.fmax(x, -x)
+
+
+def saturate(x: Float32) -> Float32:
+    """+∞ becomes the largest finite number, and NaN stays."""
+    return select(x > FP32_MAX, FP32_MAX, x)
+
+
 def max_or_zero(row_max: Float32) -> Float32:
     """What to subtract from scores. A row may not have met a key yet."""
     return select(row_max == -math.inf, 0.0, row_max)
@@ -61,30 +72,49 @@ def apply_mask(scores: cute.Tensor, visible: list[Int32]) -> None:
             scores[index] = select(limit > index // 4 * 8 + index % 2, scores[index], -math.inf)
 
 
+@cute.jit
+def _subtract_large_maxima(scores: cute.Tensor, stats: RowStats) -> None:
+    """If a warp has a large shift, it subtracts its maxima from the scores instead; softmax_limits.py says why."""
+    if cute.arch.vote_any_sync(cute.arch.fmax(_abs(stats.shift[0]), _abs(stats.shift[1])) >= LARGE_SHIFT):
+        _subtract_maxima(scores, stats)
+
+
+def _subtract_maxima(scores: cute.Tensor, stats: RowStats) -> None:
+    for row in range(2):
+        row_max, stats.shift[row] = max_or_zero(stats.row_max[row]), Float32(0)
+        for index in row_of(scores, row):
+            scores[index] = saturate(scores[index]) - row_max
+
+
 def online_softmax(scores: cute.Tensor, stats: RowStats, scale: Float32, is_first: bool) -> None:
-    """Scores become weights. The scale goes into the exponent's multiply-add."""
+    """Scores become weights, against each row's true maximum. The scale goes into the exponent's multiply-add."""
+    lazy_shifts = []
+    for row in range(2):
+        row_max = quad_reduce(_reduce([scores[i] for i in row_of(scores, row)], cute.arch.fmax), cute.arch.fmax)
+        row_max = saturate(row_max if is_first else cute.arch.fmax(row_max, stats.row_max[row]))
+        if not is_first:
+            stats.correction[row] = exp2((stats.row_max[row] - max_or_zero(row_max)) * scale)
+        stats.row_max[row], stats.shift[row] = row_max, max_or_zero(row_max) * scale
+        lazy_shifts.append(select(_abs(row_max * scale) < LARGE_SHIFT, row_max * scale, -FP32_MAX))
+    _subtract_large_maxima(scores, stats)
     for row in range(2):
         indices = row_of(scores, row)
-        row_max = quad_reduce(_reduce([scores[i] for i in indices], cute.arch.fmax), cute.arch.fmax) * scale
-        row_max = row_max if is_first else cute.arch.fmax(row_max, stats.row_max[row])
-        shift = max_or_zero(row_max)
         for index in indices:
-            scores[index] = exp2(scores[index] * scale - shift)
+            scores[index] = exp2(scores[index] * scale - stats.shift[row])
         row_sum = _reduce([scores[i] for i in indices], operator.add)
-        if not is_first:
-            stats.correction[row] = exp2(stats.row_max[row] - shift)
-            row_sum += stats.row_sum[row] * stats.correction[row]
-        stats.row_max[row], stats.row_sum[row] = row_max, row_sum
+        stats.row_sum[row] = row_sum if is_first else row_sum + stats.row_sum[row] * stats.correction[row]
+        stats.shift[row] = lazy_shifts[row]
 
 
 def exp_with_stale_max(scores: cute.Tensor, stats: RowStats, scale: Float32) -> tuple[cute.Tensor, list[Float32]]:
-    """Weights against the old maxima, and each row's sum. A row that meets its first key gets an infinite one."""
-    weights, shifts = (
-        cute.make_rmem_tensor_like(scores),
-        [cute.arch.fmax(stats.row_max[row], LOWEST) for row in range(2)],
-    )
+    """Weights against the old maxima, and each row's sum.
+
+    A row whose maximum is large, or which had no key before, gives any key an infinite weight. The caller then falls
+    back on `online_softmax`.
+    """
+    weights = cute.make_rmem_tensor_like(scores)
     for index in range(cute.size(scores)):
-        weights[index] = exp2(scores[index] * scale - shifts[index >> 1 & 1])
+        weights[index] = exp2(scores[index] * scale - stats.shift[index >> 1 & 1])
     return weights, [functools.reduce(operator.add, (weights[i] for i in row_of(scores, row))) for row in range(2)]
 
 

@@ -29,6 +29,11 @@ class Tiling:
     exact_max: bool = False  # whether each row's largest score must be found
 
     @property
+    def scale(self) -> float:
+        """Of the scores, for exponents in base 2."""
+        return math.log2(math.e) / math.sqrt(self.head_dim)
+
+    @property
     def cluster_size(self) -> int:
         return 2 if self.pv_width > 256 else 1
 

@@ -1,6 +1,5 @@
 """The kernel's roles, and the host code that launches it."""
 
-import math
 from typing import Any
 
 import cutlass
@@ -43,7 +42,7 @@ def forward(
     else:
         if cutlass.const_expr(tiling.warpgroups > 1):
             cute.arch.setmaxregister_increase(tiling.registers)
-        consume(buffers, results, sizes, Float32(math.log2(math.e) / math.sqrt(tiling.head_dim)), tiling)
+        consume(buffers, results, sizes, Float32(tiling.scale), tiling)
 
 
 @cute.jit
@@ -67,7 +66,7 @@ def launch(
     )
     if sizes.splits > 1:
         count = Int32((results.rows * (tiling.value_dim // 4) + MERGE_THREADS - 1) // MERGE_THREADS)
-        merge(results, sizes.splits, tiling.value_dim, dtype).launch(
+        merge(results, sizes.splits, tiling, dtype).launch(
             grid=(count, 1, 1), block=(MERGE_THREADS, 1, 1), stream=stream, use_pdl=True
         )
 

@@ -47,7 +47,7 @@ def store(
         row_max, row_sum = stats.row_max[half], quad_reduce(stats.row_sum[half], operator.add)
         values = [acc[index] for index in row_of(acc, half)]
         if sizes.splits == 1:
-            factor = store_stats(row_max, row_sum, row, results, leads)
+            factor = store_stats(row_max, row_sum, tiling.scale, row, results, leads)
             store_row([x * factor for x in values], row, column, exists, results, tiling, dtype)
         else:
             place = results.rows * item.split + row
@@ -58,32 +58,32 @@ def store(
 
 
 def _join(
-    results: Results, first: Int32, splits: Int32, row: Int64, place: Int64, value_dim: int, stats: tuple[Any, ...]
+    results: Results, first: Int32, splits: Int32, row: Int64, place: Int64, tiling: Tiling, stats: tuple[Any, ...]
 ) -> tuple[Any, ...]:
     (row_max, row_sum, acc), loaded = stats, []
     for offset in range(AT_ONCE):
         start = results.rows * cutlass.min(first + offset, splits - 1)
         statistics = at(results.partial_statistics, Float32, 2 * (start + row), 2).load()
-        part = at(results.partial, Float32, start * value_dim + place, 4).load()
+        part = at(results.partial, Float32, start * tiling.value_dim + place, 4).load()
         loaded.append((select(first + offset < splits, statistics[0], -math.inf), statistics[1], part))
     new_max = functools.reduce(cute.arch.fmax, (x[0] for x in loaded), row_max)
-    correction = exp2(row_max - max_or_zero(new_max))
+    correction = exp2((row_max - max_or_zero(new_max)) * tiling.scale)
     row_sum, acc = row_sum * correction, acc * correction
     for split_max, split_sum, part in loaded:
-        weight = exp2(split_max - max_or_zero(new_max))
+        weight = exp2((split_max - max_or_zero(new_max)) * tiling.scale)
         row_sum, acc = row_sum + split_sum * weight, acc + part * weight
     return new_max, row_sum, acc
 
 
 @cute.kernel
-def merge(results: Results, splits: Int32, value_dim: cutlass.Constexpr, dtype: cutlass.Constexpr) -> None:
+def merge(results: Results, splits: Int32, tiling: cutlass.Constexpr, dtype: cutlass.Constexpr) -> None:
     """A thread takes four columns of one row through the splits, as the online softmax takes them through tiles."""
     place = (Int64(cute.arch.block_idx()[0]) * MERGE_THREADS + cute.arch.thread_idx()[0]) * 4
-    row = place // value_dim
+    row = place // tiling.value_dim
     cute.arch.griddepcontrol_wait()
     if row < results.rows:
         row_max, row_sum, acc = Float32(-math.inf), Float32(0), cute.full(4, 0.0, Float32)
         for first in cutlass.range(0, splits, AT_ONCE, unroll=1):
-            row_max, row_sum, acc = _join(results, first, splits, row, place, value_dim, (row_max, row_sum, acc))
-        factor = store_stats(row_max, row_sum, row, results, place == row * value_dim)
+            row_max, row_sum, acc = _join(results, first, splits, row, place, tiling, (row_max, row_sum, acc))
+        factor = store_stats(row_max, row_sum, tiling.scale, row, results, place == row * tiling.value_dim)
         at(results.out, dtype, place, 4).store((acc * factor).to(dtype))

@@ -100,7 +100,12 @@ def _epilogue(mainloop: Mainloop, item: WorkTile, load: Load, gate: Operand, wor
         else:
             row = sequence * (work.parts * ROWS) + token
         factor = store_stats(
-            row_max, row_sum, row, results, (token >= 0) & (mainloop.thread % 4 == 0) & (not is_packed)
+            row_max,
+            row_sum,
+            mainloop.tiling.scale,
+            row,
+            results,
+            (token >= 0) & (mainloop.thread % 4 == 0) & (not is_packed),
         )
         values = [mainloop.acc[index] * factor for index in softmax.row_of(mainloop.acc, half)]
         for index in range(size // 4 if is_packed else 0):

@@ -1,6 +1,5 @@
 """The kernel's roles, and the host code that launches it."""
 
-import math
 from typing import Any
 
 import cutlass
@@ -42,8 +41,7 @@ def forward(
             schedule(buffers, q, work, tiling, is_packed)
     else:
         cute.arch.setmaxregister_increase(tiling.registers)
-        scale = Float32(math.log2(math.e) / math.sqrt(tiling.head_dim))
-        consume(buffers, gate, work, scale, tiling, is_packed)
+        consume(buffers, gate, work, Float32(tiling.scale), tiling, is_packed)
 
 
 @cute.jit
