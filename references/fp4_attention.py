@@ -1,7 +1,8 @@
 """Attention with FP4 queries, keys, values and weights, as SageAttention3 computes it. See docs/h3_fp4_attention.md."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from runner.references.video_tiles import Layout
 
 TWO_LEVEL = nvfp4.LARGEST
 SCORES_PER_PIECE = 2**26
+SCORES_WORTH_COMPILING = 2**35
 PATTERNS = ("dense", "padded", "sparse")
 SMOOTHINGS = ("none", "block", "all")
 
@@ -79,20 +81,60 @@ def smoothed(q: Tensor, k: Tensor, smooth_q: str, smooth_k: bool) -> tuple[Tenso
     return (blocks - means).flatten(2, 3)[:, :, : q.shape[2]], k, means[:, :, :, 0]
 
 
-def _rows(scores: Tensor, v: Tensor, backwards: bool, factor: int, blur: bool) -> Tensor:
-    """The online softmax of masked scores [rows, keys], with every block's running maximum worked out at once."""
-    scores = scores.unflatten(1, (-1, BLOCK))
-    tops = scores.amax(2, keepdim=True)
-    tops = tops.flip(1).cummax(1).values.flip(1) if backwards else tops.cummax(1).values
-    fading = (tops - tops.amax(1, keepdim=True).nan_to_num(neginf=0)).exp()
-    weights = factor * (scores - tops.nan_to_num(neginf=0)).exp()
-    total = (weights.sum(2, keepdim=True) * fading).sum(1)
-    if blur:
-        weights = ((weights.view(torch.int32) + 2**9) & -(2**10)).view(torch.float32)
-    groups = weights.unflatten(2, (-1, 16))
-    units = groups.amax(3, keepdim=True) / 6
-    rounded = (e2m1(groups / units.masked_fill(units == 0, 1)) * e4m3(units)).flatten(2)
-    return (rounded * fading).flatten(1) @ v / total.masked_fill(total == 0, 1)
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """a·b in fp32, of 4-D operands whose values bf16 holds exactly, so that a GPU may use its tensor cores."""
+    if not a.is_cuda:
+        return a.float() @ b.float()
+    a = a.bfloat16().expand(*b.shape[:2], -1, -1)
+    return torch.bmm(a.flatten(0, 1), b.flatten(0, 1), out_dtype=torch.float32).unflatten(0, b.shape[:2])
+
+
+def _online_softmax(
+    q: Tensor, k: Tensor, v: Tensor, seen: Tensor, delta: Tensor | None, factor: int, lost_bit: Tensor
+) -> Tensor:
+    """q [n,rows,D] against k and v [n,blocks,128,D], in that order, with every running maximum worked out at once.
+
+    `seen` [n,blocks,128] masks the keys. Each weight's bits are rounded to a multiple of the integer `lost_bit`.
+    """
+    scores = _product(q[:, None], k.mT)  # [n, blocks, rows, 128]
+    scores = (scores if delta is None else scores + delta) / math.sqrt(q.shape[2])
+    scores = scores.masked_fill(~seen[:, :, None], -math.inf)
+    row_max = scores.amax(3, keepdim=True).cummax(1).values
+    rescale = (row_max - row_max[:, -1:].nan_to_num(neginf=0)).exp()
+    weights = (factor * (scores - row_max.nan_to_num(neginf=0)).exp()).unflatten(3, (8, 16))
+    row_sum = (weights.sum(4).sum(3, keepdim=True) * rescale).sum(1)
+    weights = ((weights.view(torch.int32) + (lost_bit >> 1)) & -lost_bit).view(torch.float32)
+    units = weights.amax(4, keepdim=True) / 6
+    rounded = (e2m1(weights / units.masked_fill(units == 0, 1)) * e4m3(units)).flatten(3)
+    return (_product(rounded, v) * rescale).sum(1) / row_sum.masked_fill(row_sum == 0, 1)
+
+
+@functools.cache
+def _fused_online_softmax() -> Callable[..., Tensor]:
+    return torch.compile(_online_softmax, fullgraph=True, dynamic=True, options={"compile_threads": 1})
+
+
+def _dense_pieces(real: Tensor, length: int, room: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Rows [1,rows], their key blocks [1,blocks] from last to first, and the keys that they see [1,blocks,128]."""
+    blocks = torch.arange(len(real) // BLOCK, device=real.device).flip(0)[None]
+    seen = real.view(-1, BLOCK)[blocks]
+    for rows in torch.arange(length, device=real.device).split(max(1, room // len(real))):
+        yield rows[None], blocks, seen
+
+
+def _sparse_pieces(seen: Tensor, slots: int, room: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The same for n tiles at a time, from the keys [tiles,keys] that each sees. A block with none is left out."""
+    seen = seen.unflatten(1, (-1, BLOCK))
+    wanted = seen.any(2)
+    blocks = wanted.byte().argsort(dim=1, descending=True, stable=True)  # the wanted ones, from first to last
+    counts, order = wanted.sum(1).clamp(min=1).sort(descending=True)
+    first, lengths = 0, counts.tolist()
+    while first < len(order):
+        last = first + max(1, room // (slots * lengths[first] * BLOCK))
+        tiles = order[first : last + (last + 1 == len(order))]  # torch.compile would compile again for a lone tile
+        chosen = blocks[tiles, : lengths[first]]
+        yield tiles[:, None] * slots + torch.arange(slots, device=seen.device), chosen, seen[tiles[:, None], chosen]
+        first += len(tiles)
 
 
 def attention(
@@ -105,11 +147,13 @@ def attention(
     smooth_k: bool = False,
     two_level: bool = False,
     blur: bool = False,
+    may_compile: bool = False,
 ) -> Tensor:
     """In fp32, on values that bf16 holds. Dense attention visits its blocks last to first, sparse first to last.
 
     `blur` keeps 14 bits of each weight. That flips a few codes, as any other exponential does more rarely, so the
-    limits that it earns allow a flipped code and little else.
+    limits that it earns allow a flipped code and little else. With `may_compile`, a long sequence on a GPU goes through
+    torch.compile, which saves some thirty passes over the scores.
     """
     if torch.is_grad_enabled() and q.requires_grad:
         raise NotImplementedError("FP4 attention has no backward")
@@ -121,16 +165,27 @@ def attention(
         slots = length // len(sizes)
         tiles = (places // slots).clamp(max=len(sizes) - 1)
         real &= places % slots < sizes[tiles]
+    softmax, room = _online_softmax, SCORES_PER_PIECE
+    if may_compile and q.is_cuda and q.shape[:3].numel() * length > SCORES_WORTH_COMPILING:
+        softmax, room = _fused_online_softmax(), 4 * room
+    factor, lost_bit = TWO_LEVEL if two_level else 1, places.new_tensor([2**10 if blur else 1], dtype=torch.int32)
     for item, head in torch.ones(q.shape[:2]).nonzero().tolist():
         keys, values = (pad(x[item, head].float(), (0, 0, 0, spare)) for x in (k, v))
-        queries, fp4_keys, values = through_fp4(q[item, head]), through_fp4(keys), through_fp4(values.T).T
-        for rows in places[:length].split(max(1, SCORES_PER_PIECE // len(places))):
-            scores = queries[rows] @ fp4_keys.T
+        fp4_q = through_fp4(q[item, head]).bfloat16()
+        keys, fp4_k, fp4_v = (
+            x.contiguous().unflatten(0, (-1, BLOCK))
+            for x in (keys, through_fp4(keys).bfloat16(), through_fp4(values.T).T.bfloat16())
+        )
+        if mask is None:
+            pieces = _dense_pieces(real, length, room)
+        else:
+            pieces = _sparse_pieces(real & mask[item, head][:, tiles], slots, room)
+        for rows, blocks, seen in pieces:
+            delta = None
             if means is not None:
-                scores += means[item, head, rows // BLOCK % means.shape[2]].float() @ keys.T
-            seen = real if mask is None else real & mask[item, head, tiles[rows]][:, tiles]
-            scores = (scores / math.sqrt(q.shape[3])).masked_fill(~seen, -math.inf)
-            out[item, head, rows] = _rows(scores, values, mask is None, TWO_LEVEL if two_level else 1, blur).to(out)
+                delta = means[item, head, rows // BLOCK % means.shape[2]].float()[:, None] @ keys[blocks].mT
+            found = softmax(fp4_q[rows], fp4_k[blocks], fp4_v[blocks], seen, delta, factor, lost_bit)
+            out[item, head, rows] = found.to(out)
     return out
 
 

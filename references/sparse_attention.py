@@ -9,7 +9,7 @@ from torch import Tensor
 from runner.references import quadrants, video_tiles
 from runner.references.video_tiles import Layout
 
-ELEMENTS_PER_PIECE = 2**29
+ELEMENTS_PER_PIECE = 2**28  # and eight times as many on a GPU, which smaller pieces would not fill
 
 
 def inputs(
@@ -36,22 +36,28 @@ def inputs(
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sizes: Tensor) -> dict[str, Tensor]:
-    """One query tile at a time, against its own key tiles gathered, so that any length fits."""
-    batch, heads, _, head_dim = q.shape
-    q, k, v = (x.flatten(0, 1).unflatten(1, (len(sizes), -1)) for x in (q, k, v))
-    mask, slots, wide = mask.flatten(0, 1), q.shape[2], torch.promote_types(q.dtype, torch.float32)
+    """Each query tile against its own key tiles, gathered. Tiles with as many key tiles go together, in pieces."""
+    shape, tiles, wide = q.shape, len(sizes), torch.promote_types(q.dtype, torch.float32)
+    slots, head_dim = shape[2] // tiles, shape[3]
     real = torch.arange(slots, device=q.device) < sizes[:, None]
-    out, lse = torch.empty_like(q), q.new_empty(q.shape[:3], dtype=wide)
-    for tile, count in enumerate(mask.sum(2).amax(0).clamp(min=1).tolist()):
-        step = max(1, ELEMENTS_PER_PIECE // (count * slots * (3 * slots + 2 * head_dim)))
-        for some in torch.arange(len(q), device=q.device).split(step):
-            wanted, chosen = mask[some, tile].byte().topk(count)
-            keys, values = (x[some[:, None], chosen].flatten(1, 2) for x in (k, v))
-            hidden = ~(real[chosen] & wanted.bool()[..., None]).flatten(1)[:, None]
-            scores = ((q[some, tile] @ keys.mT).to(wide) / math.sqrt(head_dim)).masked_fill(hidden, -math.inf)
-            lse[some, tile] = total = scores.logsumexp(2)
-            out[some, tile] = (scores - total.nan_to_num(neginf=0)[..., None]).exp().to(v.dtype) @ values
-    return {"out": out.reshape(batch, heads, -1, head_dim), "lse": lse.view(batch, heads, -1)}
+    padding = torch.zeros_like(real, dtype=wide).masked_fill(~real, -math.inf)
+    k = k.masked_fill(~real.view(-1, 1), 0)
+    q, k, v = (x.reshape(-1, slots, head_dim) for x in (q, k, v))  # the tiles of every head, in one list
+    mask = (mask & (sizes > 0)).flatten(0, 2)
+    counts, room = mask.sum(1), ELEMENTS_PER_PIECE * (8 if q.is_cuda else 1)
+    out, lse = torch.zeros_like(q), q.new_full(q.shape[:2], -math.inf, dtype=wide)
+    for count in counts[counts > 0].unique().tolist():
+        step = max(1, room // (count * slots * (3 * slots + 2 * head_dim)))
+        rows = (counts == count).nonzero()[:, 0]
+        columns = mask[rows].nonzero()[:, 1].view(-1, count)
+        for some, chosen in zip(rows.split(step), columns.split(step), strict=True):
+            places = ((some - some % tiles)[:, None] + chosen).flatten()
+            keys, values = (x.index_select(0, places).view(len(some), -1, head_dim) for x in (k, v))
+            scores = padding[chosen].flatten(1)[:, None].add(q[some] @ keys.mT, alpha=head_dim**-0.5)
+            weights, (row_max, place) = scores.softmax(2), scores.max(2, keepdim=True)
+            out[some] = weights.to(v.dtype) @ values
+            lse[some] = (row_max - weights.gather(2, place).log())[..., 0]
+    return {"out": out.reshape(shape), "lse": lse.view(shape[:3])}
 
 
 def metrics(q: Tensor, mask: Tensor, sizes: Tensor) -> dict[str, float]:

@@ -1,8 +1,8 @@
 description: Attention in FP4, dense or block-sparse
 
 inputs: runner.references.fp4_attention.inputs
-reference: {_target_: runner.references.fp4_attention.attention, blur: true}
-oracle: runner.references.fp4_attention.attention
+reference: {_target_: runner.references.fp4_attention.attention, blur: true, may_compile: true}
+oracle: {_target_: runner.references.fp4_attention.attention, may_compile: true}
 cost: runner.references.fp4_attention.cost
 metrics: runner.references.fp4_attention.metrics
 precision: float32
@@ -39,7 +39,8 @@ backends:
     flags: [emulated]
   fastvideo:
     _target_: runner.kernels.fp4_attention.fastvideo.attention
-    requires: [attn_qat_infer]
+    requires: [attn_qat_infer, fp4attn_cuda]
+    install: build fastvideo-kernel from source for sm_120; the wheel of 0.3.1 lacks its FP4 kernels
     min_sm: 120
     max_sm: 120
   eager:
