@@ -11,7 +11,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
         raise NotImplementedError("FlashInfer needs a contiguous last axis")
     if causal and q.shape[2] > k.shape[2]:
         raise NotImplementedError("FlashInfer refuses causal attention with q_len > kv_len")
-    # Batch items become more heads of one request: one launch, and no copy of contiguous inputs.
+    # Batch items become more heads of one request: one launch, and no copy unless a batch is token-major.
     # Its Hopper kernels take strides, but read sizes as [tokens, heads, dim] whatever layout is named.
     out = single_prefill_with_kv_cache(*(x.flatten(0, 1).transpose(0, 1) for x in (q, k, v)), causal=causal)
     return out.transpose(0, 1).unflatten(0, q.shape[:2])

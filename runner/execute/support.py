@@ -3,12 +3,15 @@
 import importlib.machinery
 import importlib.util
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from runner.errors import UsageError, unknown
 from runner.plan.schema import CHOICES
 from runner.plan.trees import Tree
+
+COMPILE_WITH_NVCC = {"tilelang": "TileLang", "flashinfer": "FlashInfer"}
+FIRST_SM_WITH_FP8 = 89
 
 
 @cache
@@ -25,20 +28,36 @@ def is_interpreted(backend: Tree) -> bool:
     return os.environ.get(backend["interpreter"] or "", "0").lower() in ("1", "true", "on", "yes")
 
 
-def why_unsupported(backend: Tree, dtype: str | None, facts: Tree, search_path: Sequence[str] = ()) -> str | None:
-    reasons = []
+def _device_faults(backend: Tree, dtype: str | None, facts: Tree) -> Iterator[str]:
     if facts["device"] not in backend["devices"] and not is_interpreted(backend):
         hint = f" (or {backend['interpreter']}=1)" if backend["interpreter"] else ""
-        reasons.append(f"needs a CUDA GPU{hint}" if facts["device"] == "cpu" else "needs device=cpu")
+        yield f"needs a CUDA GPU{hint}" if facts["device"] == "cpu" else "needs device=cpu"
+    elif facts["device"] == "cuda" and facts.get("hip"):  # ROCm reports capabilities too, and 9.x is no Hopper there
+        if backend["min_sm"] or backend["max_sm"]:
+            yield f"needs an NVIDIA GPU, and this is an AMD one under ROCm {facts['hip']}"
     elif sm := facts["sm"]:
         if sm < (backend["min_sm"] or sm):
-            reasons.append(f"needs sm_{backend['min_sm']} or newer, and this GPU is sm_{sm}")
+            yield f"needs sm_{backend['min_sm']} or newer, and this GPU is sm_{sm}"
+        elif dtype == "fp8" and sm < FIRST_SM_WITH_FP8 and "triton" in backend["requires"]:
+            yield f"Triton's fp8 needs sm_{FIRST_SM_WITH_FP8} or newer, and this GPU is sm_{sm}"
         if sm > (backend["max_sm"] or sm):
-            reasons.append(f"needs sm_{backend['max_sm']} or older, and this GPU is sm_{sm}")
+            yield f"needs sm_{backend['max_sm']} or older, and this GPU is sm_{sm}"
+
+
+def _missing_software(backend: Tree, facts: Tree, search_path: tuple[str, ...]) -> Iterator[str]:
+    compilers = [COMPILE_WITH_NVCC[name] for name in backend["requires"] if name in COMPILE_WITH_NVCC]
+    if missing := [name for name in backend["requires"] if not _is_installed(name, search_path)]:
+        yield f"{missing[0]} is not installed: {backend['install'] or f'pip install {missing[0]}'}"
+    elif compilers and facts["device"] == "cuda" and not facts.get("nvcc", True):
+        yield f"{compilers[0]} compiles with nvcc, and there is none: install the CUDA toolkit, or set CUDA_HOME"
+
+
+def why_unsupported(backend: Tree, dtype: str | None, facts: Tree, search_path: Sequence[str] = ()) -> str | None:
+    """Every reason why this backend cannot run on the device that `facts` describes, or None if it can."""
+    reasons = list(_device_faults(backend, dtype, facts))
     if dtype and backend["dtypes"] and dtype not in backend["dtypes"]:
         reasons.append(f"takes {', '.join(backend['dtypes'])}, not {dtype}")
-    if missing := [name for name in backend["requires"] if not _is_installed(name, tuple(search_path))]:
-        reasons.append(f"{missing[0]} is not installed: {backend['install'] or f'pip install {missing[0]}'}")
+    reasons += _missing_software(backend, facts, tuple(search_path))
     return "; ".join(reasons) or None
 
 
