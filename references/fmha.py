@@ -17,12 +17,17 @@ def inputs(
     head_dim: int,
     dtype: torch.dtype,
     device: torch.device,
+    token_major: bool = False,
+    deviation: float = 1.0,
 ) -> dict[str, Tensor]:
-    return {
-        "q": torch.randn(batch, heads, q_len, head_dim, dtype=dtype, device=device),
-        "k": torch.randn(batch, kv_heads, kv_len, head_dim, dtype=dtype, device=device),
-        "v": torch.randn(batch, kv_heads, kv_len, head_dim, dtype=dtype, device=device),
-    }
+    """Normal q, k and v, whose scores have that standard deviation. `token_major` stores them as [B,tokens,heads,D]."""
+
+    def normal(count: int, length: int) -> Tensor:
+        if token_major:
+            return torch.randn(batch, length, count, head_dim, dtype=dtype, device=device).transpose(1, 2)
+        return torch.randn(batch, count, length, head_dim, dtype=dtype, device=device)
+
+    return {"q": normal(heads, q_len).mul_(deviation), "k": normal(kv_heads, kv_len), "v": normal(kv_heads, kv_len)}
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, normalize: bool = True) -> dict[str, Tensor]:

@@ -1,3 +1,4 @@
 # PyTorch's FlexAttention, compiled.
+requires: [triton, torch._inductor.compile_fx]
 devices: [cuda]
 min_sm: 80

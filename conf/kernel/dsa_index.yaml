@@ -32,6 +32,6 @@ backends:
   eager: runner.references.dsa_index.materialised
   loop: runner.kernels.dsa_index.torch_schedules.head_by_head
   compile:
-    knobs: {formula: runner.references.dsa_index.materialised}
+    knobs: {formula: runner.kernels.dsa_index.torch_schedules.on_tensor_cores}
 
 baselines: [compile, loop, eager]

@@ -20,9 +20,21 @@ shapes:
   hd256_4k:
   hd512_4k:
   decode:
+  llama8b_8k:
+  qwen7b_3k:
+  gemma_4k:
+  mha_512:
+  mha_d64:
+  decode_b32:
+  decode_32k:
   480p: {kv_heads: 56, q_len: 15100, kv_len: 15100}  # a MiniMax-H3 block's attention, were it dense
 
 dtypes: [bf16, fp16, fp32]
+
+recipes:
+  token_major: {inputs: {token_major: true}}  # as a model's projections leave q, k and v
+  deviation_4: {inputs: {token_major: true, deviation: 4.0}}  # of the scores, which is usually 1
+  deviation_16: {inputs: {token_major: true, deviation: 16.0}}
 
 backends:
   triton:

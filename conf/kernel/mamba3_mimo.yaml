@@ -31,8 +31,8 @@ backends:
     _target_: runner.kernels.mamba3_mimo.tilelang_forward.mamba3_mimo
     knobs: {chunk_size: null, segments: null, threads: null}
   mamba_ssm:
-    _target_: runner.kernels.mamba3_mimo.upstream.mamba3_mimo
-    knobs: {chunk_size: null}
+    _target_: runner.kernels.mamba3_mimo.upstream.prepare
+    knobs: {chunk_size: null, as_released: null}
     cast: {q_bias: fp32, k_bias: fp32, mimo_v: fp32, mimo_z: fp32, mimo_o: fp32, D: fp32, trap: case}
     adapt_inputs: runner.kernels.mamba3_mimo.upstream.split_half
   eager:

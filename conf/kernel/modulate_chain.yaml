@@ -21,5 +21,6 @@ backends:
   eager: runner.references.modulate.chain
   compile:
     knobs: {formula: runner.references.modulate.chain}
+  fastvideo_fused: runner.kernels.modulate.fastvideo.chain
 
 baselines: [compile, eager]

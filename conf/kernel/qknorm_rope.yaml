@@ -22,5 +22,6 @@ backends:
   eager: runner.references.qknorm_rope.qknorm_rope
   compile:
     knobs: {formula: runner.references.qknorm_rope.qknorm_rope}
+  fastvideo_fused: runner.kernels.modulate.fastvideo.qknorm_rope
 
 baselines: [compile, eager]

@@ -22,5 +22,6 @@ backends:
   eager: runner.references.modulate.residual_modulate
   compile:
     knobs: {formula: runner.references.modulate.residual_modulate}
+  fastvideo_fused: runner.kernels.modulate.fastvideo.residual_modulate
 
 baselines: [compile, eager]

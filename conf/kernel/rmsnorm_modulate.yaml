@@ -22,5 +22,6 @@ backends:
   eager: runner.references.modulate.rmsnorm_modulate
   compile:
     knobs: {formula: runner.references.modulate.rmsnorm_modulate}
+  fastvideo_fused: runner.kernels.modulate.fastvideo.rmsnorm_modulate
 
 baselines: [compile, eager]

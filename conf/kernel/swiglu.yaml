@@ -24,5 +24,6 @@ backends:
   flashinfer:
     _target_: runner.kernels.swiglu.flashinfer_silu.swiglu
     adapt_inputs: runner.kernels.swiglu.flashinfer_silu.gate_first
+  fastvideo_fused: runner.kernels.modulate.fastvideo.swiglu
 
 baselines: [compile, eager]

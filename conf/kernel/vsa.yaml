@@ -33,9 +33,12 @@ backends:
     _target_: runner.kernels.vsa.layer.vsa
     knobs: {language: cute, stages: null}
   fastvideo:
-    _target_: runner.kernels.sparse_attention.fastvideo.layer
+    _target_: runner.kernels.sparse_attention.fastvideo.prepare_layer
     knobs: {engine: sm90}
-  fastvideo_triton: runner.kernels.sparse_attention.fastvideo.layer
+    requires: &compiled_glue [fastvideo_kernel, torch._inductor.compile_fx]
+  fastvideo_triton:
+    _target_: runner.kernels.sparse_attention.fastvideo.prepare_layer
+    requires: *compiled_glue
   eager: runner.references.vsa.vsa
 
 baselines: [fastvideo, fastvideo_triton, eager]

@@ -6,7 +6,27 @@ from typing import Any
 
 import torch
 
+# Inductor times a few launch configs of each kernel at its first call. Those choices are not kept on disk, since a call
+# that compiles ahead makes them on a busy GPU. A few kernels compile sooner than a pool of workers starts.
+OPTIONS: dict[str, Any] = {"autotune_local_cache": False, "compile_threads": 1}
 
-def compiled(*inputs: Any, formula: str, **options: Any) -> Callable[..., Any]:
-    """A set-up function. With `fullgraph`, no part of the formula can run eagerly unnoticed."""
-    return torch.compile(pkgutil.resolve_name(formula), fullgraph=True, dynamic=False)
+
+def compile_afresh(function: Callable[..., Any], max_autotune: bool = False) -> Callable[..., Any]:
+    """`function` compiled for fixed sizes, with no launch config left over from an earlier call in this process.
+
+    With `fullgraph`, no part of it can run eagerly unnoticed.
+    """
+    from torch._dynamo import reset_code
+    from torch._inductor.utils import clear_caches
+
+    if hasattr(function, "__code__"):
+        reset_code(function.__code__)
+    clear_caches()
+    if max_autotune:
+        return torch.compile(function, fullgraph=True, dynamic=False, mode="max-autotune-no-cudagraphs")
+    return torch.compile(function, fullgraph=True, dynamic=False, options=OPTIONS)
+
+
+def compiled(*inputs: Any, formula: str, max_autotune: bool = False, **options: Any) -> Callable[..., Any]:
+    """A set-up function, for the function whose import path is `formula`."""
+    return compile_afresh(pkgutil.resolve_name(formula), max_autotune)
