@@ -8,7 +8,7 @@ import torch
 
 from runner.checking.subject import Call
 from runner.measure.spec import synchronize
-from runner.timing.profiler import profiled
+from runner.timing.profiler import profiled, without_chatter
 
 PYTHON_NOISE = 2**16  # bytes of Python objects that any call makes
 
@@ -33,7 +33,7 @@ def _on_gpu(call: Call, device: torch.device) -> int:
 def _on_cpu(call: Call) -> int:
     """torch's allocations from its profiler, plus NumPy's and Python's from tracemalloc."""
     was_tracing = tracemalloc.is_tracing()
-    with profiled(profile_memory=True) as session:
+    with without_chatter(), profiled(profile_memory=True) as session:
         tracemalloc.start()
         tracemalloc.reset_peak()
         before = tracemalloc.get_traced_memory()[0]
