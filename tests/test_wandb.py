@@ -5,9 +5,12 @@ import shutil
 import subprocess
 import sys
 
+import made_up
 import pytest
 from harness import TOY, impls, run
 from wandb_mock import Server
+
+from runner.tracking.runs import case_run
 
 SWEEP = [*TOY, impls("double", "segfaults"), "-m", "out=sweep"]
 
@@ -97,11 +100,16 @@ def test_dashboard(tmp_path, server, home, account):
     (view,) = server.views
     sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
     assert [section["name"] for section in sections] == [
-        "Latency",
-        "Speed-up",
-        "Peak memory",
-        "Error",
-        "Failures",
+        "Is anything wrong?",
+        "Who wins against whom?",
+        "How does it scale?",
+        "Can I trust the numbers?",
         "History",
     ]
     assert all(word in view["spec"] for word in ("latency_us", "speedup", "peak_mib", "rel_l2", "case_at_commit.value"))
+    sent = case_run(made_up.record(200, flags=["disturbed"]))
+    plotted = ("lost", "doubtful", "matchup", "flags", "latency_interval", "moved_mb", "flop_per_byte")
+    assert all(name in view["spec"] for name in plotted)
+    assert [(sent.config | sent.metrics)[name] for name in plotted] == pytest.approx(
+        [1, 1, "op s bf16 ours n=64 against peer", "disturbed", 0.01, 0.9, 64 / 0.9]
+    )

@@ -20,6 +20,8 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data or "{}")
         if self.server.is_dead():
             self.server.released.wait(120)
+        elif refusal := self.server.refusal(self.path, body):
+            self.reply({"errors": [{"message": refusal[1]}]}, refusal[0])
         elif self.path.endswith("/file_stream"):
             run = self.server.runs[self.path.split("/")[-2]]
             for name, chunk in body.get("files", {}).items():
@@ -29,9 +31,9 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.reply({"data": self.server.answer(body.get("query", ""), body.get("variables") or {})})
 
-    def reply(self, value):
+    def reply(self, value, status=200):
         data = json.dumps(value).encode()
-        self.send_response(200)
+        self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
@@ -44,6 +46,8 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs, self.files, self.views = defaultdict(dict), {}, []
         self.dies_after = None  # this many finished runs
+        self.refusals = {}  # an HTTP status for each request that holds these words
+        self.deleted = {}  # an HTTP status for each id
         self.released = threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -52,6 +56,11 @@ class Server(ThreadingHTTPServer):
 
     def is_dead(self):
         return self.dies_after is not None and sum("exitcode" in run for run in self.runs.values()) >= self.dies_after
+
+    def refusal(self, path, body):
+        if "upsertBucket" in body.get("query", "") and (name := body["variables"].get("name")) in self.deleted:
+            return self.deleted[name], f"run {name} was previously created and deleted; try a new run name"
+        return next(((code, "no") for words, code in self.refusals.items() if words in f"{path} {body}"), None)
 
     def answer(self, query, variables):
         entity = {"name": "team"}

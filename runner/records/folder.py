@@ -121,7 +121,7 @@ class Folder:
     @classmethod
     def for_sweep(cls, settings: dict[str, Any], breakdown: dict[str, Any] | None = None) -> "Folder":
         out, resume = settings["out"], settings["resume"]
-        stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(4)}"
+        stamp = settings.get("stamp") or f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(4)}"
         folder = cls(Path(out).expanduser() if out else Path("outputs", stamp))
         cls.check(out, resume)  # again, under the lock
         with folder._storing():

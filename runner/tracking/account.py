@@ -1,10 +1,14 @@
-"""Which W&B project is meant and whether there is a key, found without the client and without a prompt."""
+"""Where runs go. The mode, key, host, entity and project are those that wandb's own settings give."""
 
 import argparse
-import netrc
+import contextlib
+import io
 import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlparse
+from typing import Any
 
 from runner.errors import UsageError
 from runner.records.folder import read_manifest
@@ -12,44 +16,62 @@ from runner.records.folder import read_manifest
 PROJECT = "kernel-runner"
 
 
-def server() -> str:
-    return os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai"
+@dataclass(frozen=True)
+class Destination:
+    mode: str  # online, offline or disabled
+    server: str = ""
+    entity: str | None = None  # None stands for the account's default
+    project: str = PROJECT
 
 
-def has_key() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
+def check_settings(settings: Mapping[str, Any], folder: Path | None = None, asker: str = "") -> Destination:
+    """Resolve a sweep's `wandb` settings, with no prompt and no network, or raise UsageError.
+
+    What they leave out comes from the sweep in `folder`, and then from wandb. `asker` names a command for an error.
+    """
+    mode = settings["mode"]
+    if mode == "disabled" or (mode == "auto" and os.environ.get("WANDB_MODE") == "disabled"):
+        return Destination("disabled")  # without the second that importing wandb takes
+    stored = read_manifest(folder).get("wandb", {}) if folder else {}
+    names = {key: str(name) for key in ("project", "entity") if (name := settings[key] or stored.get(key))}
+    remarks = io.StringIO()
+    with contextlib.redirect_stderr(remarks):
+        destination = _ask_wandb(mode, names)
+    if "ERROR" in remarks.getvalue() or "WARNING" in remarks.getvalue():  # as on a damaged .netrc
+        print(remarks.getvalue(), end="", file=sys.stderr)
+    if mode == "online" and destination.mode != "online":
+        raise UsageError(
+            f"{asker or 'wandb.mode=online'} needs a W&B key for {destination.server}; "
+            "run `wandb login` or set WANDB_API_KEY"
+        )
+    return destination
+
+
+def _ask_wandb(mode: str, names: dict[str, Any]) -> Destination:
+    # wandb.setup() would start a service, and wandb.login() would write to the user's settings.
+    import wandb
+    from wandb.sdk import wandb_setup
+    from wandb.sdk.lib.wbauth import authenticate_session
+
     try:
-        hosts = netrc.netrc(os.path.expanduser(os.environ.get("NETRC", "~/.netrc"))).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
-    return urlparse(server()).netloc in hosts
-
-
-def require_key(what: str) -> None:
-    if not has_key():
-        raise UsageError(f"{what} needs a W&B key; run `wandb login` or set WANDB_API_KEY")
+        own, asked = wandb_setup.singleton().settings, wandb.Settings(**names)
+        if mode == "auto":
+            mode = "disabled" if own._noop else "offline" if own._offline else "online"
+        if mode == "online" and not authenticate_session(
+            host=own.base_url, source="", prompt=False, update_session=False
+        ):
+            mode = "offline"
+    except (wandb.Error, ValueError) as error:
+        cause = " ".join(str(error).partition(" [type=")[0].split())
+        raise UsageError(f"W&B: {cause.rstrip('.')}. Correct it, or add wandb.mode=disabled") from None
+    return Destination(mode, own.base_url, asked.entity or own.entity, asked.project or own.project or PROJECT)
 
 
 def choose_mode(mode: str) -> str:
-    if mode == "online":
-        require_key("wandb.mode=online")
-    if mode != "auto":
-        return mode
-    if os.environ.get("WANDB_MODE") in ("offline", "disabled"):
-        return os.environ["WANDB_MODE"]
-    return "online" if has_key() else "offline"
+    return check_settings({"mode": mode, "project": None, "entity": None}).mode
 
 
 def add_project_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--project", help=f"default: the sweep's, else WANDB_PROJECT, else {PROJECT}")
-    parser.add_argument("--entity", help="default: the sweep's, else WANDB_ENTITY, else your account's")
-
-
-def project_of(folder: Path | None, project: str | None, entity: str | None) -> dict[str, str | None]:
-    """What is asked for now wins over what the sweep in `folder` asked for, and that over the environment."""
-    stored = read_manifest(folder).get("wandb", {}) if folder else {}
-    return {
-        "project": project or stored.get("project") or os.environ.get("WANDB_PROJECT") or PROJECT,
-        "entity": entity or stored.get("entity") or os.environ.get("WANDB_ENTITY"),
-    }
+    parser.add_argument("--project", help=f"default: the sweep's, else wandb's own setting, else {PROJECT}")
+    parser.add_argument("--entity", help="default: the sweep's, else wandb's own setting, else your account's")
+    parser.set_defaults(mode="online")

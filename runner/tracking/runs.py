@@ -1,13 +1,14 @@
 """What a record, and a whole sweep, look like as W&B runs."""
 
+import hashlib
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from runner.plan.case import digest
-from runner.plan.trees import leaves
+from runner.present.flags import WARNINGS
+from runner.present.outcome import outcome
 from runner.records.schema import FINE, METRICS, NAMES, STATUSES, Record, title, variant_words
 
 COLUMNS = (*NAMES, "variant", "status", "reason", "flags", "baseline", *METRICS, "command")
@@ -34,16 +35,48 @@ class Dashboard:
 @dataclass(frozen=True)
 class Receipt:
     link: str | None  # None offline
-    run_id: str | None
+    replaced: bool = False  # it had been deleted on W&B, and has a new id
 
 
-def _flat(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, list) else value
+class NotSent(Exception):
+    def __init__(self, message: str, refused: bool = False) -> None:
+        super().__init__(message)
+        self.refused = refused  # the server is there, and may take other runs
+
+
+def _digest(value: Any) -> str:
+    """Published runs are known by this, so it must never change."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def run_id(record: Record) -> str:
+    return _digest([record["sweep"], record["id"], record["finished"]])
+
+
+def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """W&B reads a dot in a key as nesting, and cannot group by a list."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _flat(f"{name}_{key}", item)
+    else:
+        yield name.replace(".", "_"), json.dumps(value) if isinstance(value, list) else value
+
+
+def _derived(record: Record) -> dict[str, Any]:
+    """What the workspace's panels plot, since they cannot compute."""
+    latency, high, tflops, gbps = (record[key] for key in ("latency_us", "latency_high", "tflops", "gbps"))
+    return {
+        "failed": int(record["status"] not in FINE),
+        "lost": int(outcome(record) == "loss"),
+        "doubtful": int(any(flag in WARNINGS for flag in record["flags"])),
+        "latency_interval": high / latency - 1 if latency and high else None,
+        "moved_mb": gbps * latency / 1e3 if gbps and latency else None,
+        "flop_per_byte": 1e3 * tflops / gbps if tflops and gbps else None,
+    }
 
 
 def case_run(record: Record) -> Run:
     env = record["env"]
-    # W&B reads a dot in a key as nesting.
     nested = {
         "dim": record["dims"],
         "option": record["options"],
@@ -52,45 +85,46 @@ def case_run(record: Record) -> Run:
     }
     config = {key: record[key] for key in (*NAMES, "seed", "sweep", "baseline", "command")}
     config |= {key: env.get(key) for key in ("device", "gpu", "driver", "torch", "timer", "commit", "dirty", "host")}
-    config |= {key.replace(".", "_"): _flat(value) for key, value in leaves(nested)}
+    config |= dict(pair for name, tree in nested.items() for pair in _flat(name, tree))
     config |= {
         "variant": " ".join(variant_words(record)),
         "case": title(record),
+        "matchup": title(record) + f" against {record['baseline']}" * bool(record["baseline"]),
+        "flags": " ".join(record["flags"]) or "none",
         "finished": record["finished"],
     }
     config["case_at_commit"] = f"{title(record)} @ {(env.get('commit') or 'no commit')[:9]}"
-    failed = record["status"] not in FINE
     metrics = {key: record[key] for key in METRICS} | {
         f"metrics/{key}": value for key, value in record["metrics"].items()
     }
-    metrics |= {"status": record["status"], "reason": record["reason"], "failed": int(failed)}
+    metrics |= {"status": record["status"], "reason": record["reason"]} | _derived(record)
     return Run(
-        id=digest([record["sweep"], record["id"], record["finished"]]),
+        id=run_id(record),
         name=title(record)[:128],
         group=str(record["sweep"]),
         job_type="case",
         config=config,
         metrics={key: value for key, value in metrics.items() if value is not None},
-        failed=failed,
-        tags=[str(tag)[:64] for tag in (record["kernel"], record["status"], *record["flags"])],
+        failed=bool(metrics["failed"]),
+        tags=[str(tag)[:64] for tag in (record["kernel"], record["status"], *record["flags"]) if tag],
     )
 
 
 def summary_run(records: Sequence[Record]) -> Run:
     sweep, env = str(records[0]["sweep"]), records[0]["env"]
-    counts = Counter(record["status"] for record in records)
-    extras = sorted({name for record in records for name in record["metrics"]})
+    counts = Counter(name for record in records for name in (record["status"], outcome(record)))
+    extras = sorted({name for record in records for name in record["metrics"]} - set(COLUMNS))
     rows = [[*COLUMNS, *extras]]
     for record in records:
         texts = {"variant": " ".join(variant_words(record)), "flags": " ".join(record["flags"])}
         rows.append([texts.get(key, record[key]) for key in COLUMNS] + [record["metrics"].get(key) for key in extras])
     return Run(
-        id=digest([sweep, sorted([str(record["id"]), str(record["finished"])] for record in records)]),
+        id=_digest([sweep, sorted([str(record["id"]), str(record["finished"])] for record in records)]),
         name=f"summary {sweep}",
         group=sweep,
         job_type="summary",
         config={"sweep": sweep} | {key: env.get(key) for key in ("gpu", "commit")},
-        metrics={"cases": len(records)} | {f"count/{status}": counts[status] for status in STATUSES},
+        metrics={"cases": len(records)} | {f"count/{name}": counts[name] for name in (*STATUSES, "win", "tie", "loss")},
         failed=False,
         rows=rows,
     )

@@ -1,4 +1,4 @@
-"""The W&B workspace over a project's runs."""
+"""The W&B workspace over a project's runs. Its sections ask the report's questions."""
 
 from typing import Any, Literal
 
@@ -14,12 +14,12 @@ def _bars(title: str, metric: str, by: str, combine: Literal["median", "mean"] =
         groupby_aggfunc=combine,
         groupby_rangefunc="none",
         max_runs_to_show=1000,
-        max_bars_to_show=60,
+        max_bars_to_show=1000,
     )
 
 
 def _scatter(title: str, x: panels.SummaryMetric | panels.Metric, y: str, log_x: bool) -> panels.ScatterPlot:
-    legend = "${config:case} ${config:commit}"
+    legend = "${config:matchup} ${config:flags} ${config:commit}"
     return panels.ScatterPlot(
         title=title, x=x, y=panels.SummaryMetric(y), log_x=log_x, log_y=True, legend_template=legend
     )
@@ -27,20 +27,25 @@ def _scatter(title: str, x: panels.SummaryMetric | panels.Metric, y: str, log_x:
 
 def build_workspace(entity: str, project: str, name: str) -> workspaces.Workspace:
     sections: dict[str, list[Any]] = {
-        "Latency": [
-            _bars("Latency by shape and backend, µs", "latency_us", "case"),
+        "Is anything wrong?": [
+            _bars("Share of failed runs by case", "failed", "case", "mean"),
+            _bars("Share of runs that lost to their baseline", "lost", "matchup", "mean"),
+            panels.WeavePanelSummaryTable(table_name="results"),
+        ],
+        "Who wins against whom?": [
+            _bars("Speed-up over the named baseline", "speedup", "matchup"),
+            _bars("Latency, µs", "latency_us", "case"),
+            _bars("Peak memory, MiB", "peak_mib", "case"),
+        ],
+        "How does it scale?": [
+            _scatter("Latency, µs, against the MB moved", panels.SummaryMetric("moved_mb"), "latency_us", log_x=True),
+            _scatter("TFLOP/s against FLOP per byte", panels.SummaryMetric("flop_per_byte"), "tflops", log_x=True),
             _bars("Share of the roofline", "roofline", "case"),
         ],
-        "Speed-up": [
-            _bars("Speed-up over the baseline", "speedup", "case"),
-            _bars("Median speed-up of each backend", "speedup", "backend"),
-        ],
-        "Peak memory": [_bars("Peak memory, MiB", "peak_mib", "case")],
-        "Error": [_scatter("Error against latency", panels.SummaryMetric("latency_us"), "rel_l2", log_x=True)],
-        "Failures": [
-            _bars("Share of failed runs by backend", "failed", "backend", "mean"),
-            _bars("Share of failed runs by case", "failed", "case", "mean"),
-            panels.WeavePanelSummaryTable(table_name="results"),
+        "Can I trust the numbers?": [
+            _bars("Share of runs with a warning flag, by sweep", "doubtful", "sweep", "mean"),
+            _bars("Half-width of the latency's 95% interval, by flags", "latency_interval", "flags"),
+            _scatter("Error against latency", panels.SummaryMetric("latency_us"), "rel_l2", log_x=True),
         ],
         "History": [
             _bars("Latency by commit, µs", "latency_us", "case_at_commit"),

@@ -1,92 +1,136 @@
-"""The helper process that holds the W&B client. It answers each request with a receipt, or with an error."""
+"""The helper process that holds the W&B client. It answers each request with a receipt, or with NotSent."""
 
 import contextlib
+import json
 import os
+import re
 import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from runner.errors import one_line
-from runner.records.folder import read_records
-from runner.tracking.runs import Dashboard, Receipt, Run, summary_run
+from runner.tracking.account import Destination
+from runner.tracking.runs import Dashboard, NotSent, Receipt, Run
+
+DELETED = "previously created and deleted"  # W&B never takes such an id again
+MOST_DELETIONS = 20
+# The client gives up on these with a line in its log, and `finish` then returns as if all were well.
+LOST = re.compile(r"filestream: fatal|runfiles: |runupserter: |filetransfer: |.*failed to (log|save) artifact")
+# This process, its console and its machine are not the ones that were measured.
+QUIET: dict[str, Any] = {"silent": True, "console": "off", "x_save_requirements": False} | dict.fromkeys(
+    ("disable_git", "disable_code", "x_disable_meta", "x_disable_stats", "x_disable_machine_info"), True
+)
 
 
-def write(run: Run, settings: dict[str, Any]) -> Receipt:
-    import wandb
-
-    online = settings["mode"] == "online"
-    client = wandb.init(
-        id=run.id,
-        name=run.name,
-        group=run.group,
-        job_type=run.job_type,
-        tags=run.tags,
-        config=run.config,
-        dir=settings["dir"],
-        project=settings["project"],
-        entity=settings["entity"],
-        mode=settings["mode"],
-        resume="allow" if online else None,
-        # This process, its console and its machine are not the ones that were measured.
-        settings=wandb.Settings(
-            silent=True,
-            console="off",
-            disable_git=True,
-            disable_code=True,
-            x_disable_meta=True,
-            x_disable_stats=True,
-            x_disable_machine_info=True,
-            x_save_requirements=False,
-            init_timeout=settings["patience"],
-            finish_timeout=settings["patience"],
-            finish_timeout_raises=True,
-        ),
-    )
-    if not (client.resumed and client.summary.get("_step") is not None):  # else it was sent before
-        table = {"results": wandb.Table(columns=run.rows[0], data=run.rows[1:])} if run.rows else {}
-        client.log(run.metrics | table)
-    link = client.project_url if online else None
-    client.finish(exit_code=int(run.failed))
-    return Receipt(link, run.id)
+def _losses(log: Path) -> list[str]:
+    """What the client's own log says that it could not upload."""
+    losses = []
+    with contextlib.suppress(OSError):
+        for line in log.read_text(errors="replace").splitlines():
+            with contextlib.suppress(ValueError, KeyError):
+                entry = json.loads(line)
+                if entry["level"].startswith("ERROR") and LOST.match(entry["msg"]):
+                    losses.append(f"{entry['msg']} {entry.get('error', '')}")
+    return losses
 
 
-def _deliver(item: Run | Path | Dashboard, settings: dict[str, Any]) -> Receipt:
-    if isinstance(item, Path):
-        return write(summary_run(list(read_records(item))), settings)
-    if isinstance(item, Run):
-        return write(item, settings)
+def _explain(text: str, to: Destination, patience: float) -> NotSent:
+    if status := re.search(r"(?:HTTP|returned error|failed to upload:) ([45]\d\d)\b:?(.*)", text):
+        if status[1] == "429":
+            return NotSent(f"{to.server} is limiting the rate of requests (HTTP 429)")
+        words = re.sub(r" url=\S+?:(?= )", ":", status[2]).strip()[:200]
+        return NotSent(f"{to.server} answered HTTP {status[1]}: {words}", refused=status[1] < "500")
+    if to.mode == "online" and re.search(r"timed out|context (deadline|canceled)", text, re.IGNORECASE):
+        return NotSent(f"no answer from {to.server} in {patience:g} s")
+    return NotSent(text.strip().partition("\n")[0][:400])
+
+
+class Writer:
+    def __init__(self, parent: Connection) -> None:
+        self.parent = parent
+        self.retries: dict[str, Any] = {}
+
+    def _start(self, run: Run, to: Destination, folder: Path, patience: float) -> Any:
+        """A run that was deleted gets the next of a fixed series of ids, so that every machine finds the same one."""
+        import wandb
+
+        for deletions in range(MOST_DELETIONS):
+            limits: dict[str, Any] = {"init_timeout": patience, "finish_timeout": patience} | self.retries
+            try:
+                return wandb.init(
+                    id=run.id + f"-{deletions}" * bool(deletions),
+                    name=run.name,
+                    group=run.group,
+                    job_type=run.job_type,
+                    tags=run.tags,
+                    config=run.config,
+                    dir=folder,
+                    project=to.project,
+                    entity=to.entity,
+                    resume="allow" if to.mode == "online" else None,
+                    settings=wandb.Settings(**QUIET, **limits, finish_timeout_raises=True),
+                )
+            except wandb.Error as error:
+                if DELETED not in str(error):
+                    raise
+                # The client asks again until its time is up. Where one run was deleted, more were.
+                self.retries = {"x_graphql_retry_max": 2, "x_graphql_retry_wait_min_seconds": 0.05}
+                self.parent.send(None)
+        raise NotSent(f"this run has been deleted on W&B {MOST_DELETIONS} times; name another --project", refused=True)
+
+    def write(self, run: Run, to: Destination, folder: Path, patience: float) -> Receipt:
+        import wandb
+
+        client = self._start(run, to, folder, patience)
+        self.parent.send(None)
+        log, link = Path(client.settings.log_internal), client.project_url if to.mode == "online" else None
+        receipt = Receipt(link, replaced=client.id != run.id and not client.resumed)
+        logged = client.resumed and client.summary.get("_step") is not None
+        if logged and run.rows:  # a Table is a file, which may have been lost although its step arrived
+            earlier = sorted(set(folder.glob(f"wandb/run-*-{client.id}*/logs/{log.name}")) - {log})
+            logged = not (earlier and _losses(earlier[-1]))
+        try:
+            if not logged:
+                table = {"results": wandb.Table(columns=run.rows[0], data=run.rows[1:])} if run.rows else {}
+                client.log(run.metrics | table)
+        finally:
+            try:
+                client.finish(exit_code=int(run.failed))
+            except TimeoutError as error:
+                raise _explain(" ".join([*_losses(log), str(error)]), to, patience) from None
+        if losses := _losses(log):
+            raise _explain(losses[0], to, patience)
+        return receipt
+
+
+def _save(dashboard: Dashboard, to: Destination) -> Receipt:
     import wandb
 
     from runner.tracking.workspace import build_workspace
 
-    entity = settings["entity"] or wandb.Api().default_entity
-    if not entity:
-        raise ValueError("this account has no default entity; name one with --entity")
-    return Receipt(build_workspace(entity, settings["project"], item.name).save().url, None)
+    if not (entity := to.entity or wandb.Api().default_entity):
+        raise NotSent("this account has no default entity; name one with --entity")
+    return Receipt(build_workspace(entity, to.project, dashboard.name).save().url)
 
 
 def main() -> None:
     parent = Connection(int(sys.argv[1]))
     os.set_inheritable(parent.fileno(), False)
-    for name in (
-        "WANDB_RUN_ID",
-        "WANDB_RESUME",
-        "WANDB_SWEEP_ID",
-        "WANDB_SERVICE",
-    ):  # of a run around this sweep
-        os.environ.pop(name, None)
+    for name in ("RUN_ID", "RESUME", "SWEEP_ID", "SERVICE"):  # of a run around this sweep
+        os.environ.pop(f"WANDB_{name}", None)
     import wandb
 
+    writer = Writer(parent)
     with contextlib.suppress(EOFError, OSError):
         parent.send("ready")
         while True:
-            item, settings = parent.recv()
-            reply: tuple[bool, Receipt | str]
+            item, to, folder, patience = parent.recv()
+            reply: Receipt | NotSent
             try:
-                reply = True, _deliver(item, settings)
+                reply = writer.write(item, to, folder, patience) if isinstance(item, Run) else _save(item, to)
             except Exception as error:
-                reply = False, one_line(error)
+                reply = error if isinstance(error, NotSent) else _explain(one_line(error), to, patience)
             parent.send(reply)
     wandb.teardown()
     os._exit(0)
