@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from runner.references import quadrants, video_tiles
 from runner.references.video_tiles import Layout
@@ -40,23 +41,24 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sizes: Tensor) -> d
     shape, tiles, wide = q.shape, len(sizes), torch.promote_types(q.dtype, torch.float32)
     slots, head_dim = shape[2] // tiles, shape[3]
     real = torch.arange(slots, device=q.device) < sizes[:, None]
-    padding = torch.zeros_like(real, dtype=wide).masked_fill(~real, -math.inf)
-    k = k.masked_fill(~real.view(-1, 1), 0)
-    q, k, v = (x.reshape(-1, slots, head_dim) for x in (q, k, v))  # the tiles of every head, in one list
+    # One more channel, 1 in a query and −∞ in a padding key, masks the scores with no pass over them. 8 keep alignment.
+    q, k = pad(pad(q, (0, 1), value=1), (0, 7)), pad(k.masked_fill(~real.view(-1, 1), 0), (0, 8))
+    k[:, :, ~real.flatten(), head_dim] = -math.inf
+    q, k, v = (x.reshape(-1, slots, x.shape[3]) for x in (q, k, v))  # the tiles of every head, in one list
     mask = (mask & (sizes > 0)).flatten(0, 2)
     counts, room = mask.sum(1), ELEMENTS_PER_PIECE * (8 if q.is_cuda else 1)
-    out, lse = torch.zeros_like(q), q.new_full(q.shape[:2], -math.inf, dtype=wide)
+    out, lse = torch.zeros_like(v), q.new_full(q.shape[:2], -math.inf, dtype=wide)
     for count in counts[counts > 0].unique().tolist():
         step = max(1, room // (count * slots * (3 * slots + 2 * head_dim)))
         rows = (counts == count).nonzero()[:, 0]
         columns = mask[rows].nonzero()[:, 1].view(-1, count)
         for some, chosen in zip(rows.split(step), columns.split(step), strict=True):
             places = ((some - some % tiles)[:, None] + chosen).flatten()
-            keys, values = (x.index_select(0, places).view(len(some), -1, head_dim) for x in (k, v))
-            scores = padding[chosen].flatten(1)[:, None].add(q[some] @ keys.mT, alpha=head_dim**-0.5)
-            weights, (row_max, place) = scores.softmax(2), scores.max(2, keepdim=True)
+            keys, values = (x.index_select(0, places).view(len(some), count * slots, -1) for x in (k, v))
+            scores = torch.baddbmm(q.new_zeros(()), q[some], keys.mT, beta=0, alpha=head_dim**-0.5)
+            weights = scores.to(wide).softmax(2)
             out[some] = weights.to(v.dtype) @ values
-            lse[some] = (row_max - weights.gather(2, place).log())[..., 0]
+            lse[some] = scores.amax(2) - weights.amax(2).log()
     return {"out": out.reshape(shape), "lse": lse.view(shape[:3])}
 
 

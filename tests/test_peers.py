@@ -200,3 +200,16 @@ def test_the_run_script_installs_our_kernels_needs_beside_a_driver(tmp_path, has
     script = shutil.copy(ROOT / "scripts" / "run", tmp_path / "scripts")
     extras = subprocess.check_output(script, env={"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}, text=True)
     assert ("gpu" in extras.strip().split(",")) == (has_driver or os.path.exists("/proc/driver/nvidia/version"))
+
+
+def test_the_unrolled_dsa_formula_is_the_same_and_bounds_its_compile_time():
+    values = dsa_index.inputs(2, 9, 13, 9, 16, torch.float32, CPU, ranges="packed")
+    torch.testing.assert_close(torch_schedules.unrolled(**values), dsa_index.materialised(**values))
+    with pytest.raises(NotImplementedError, match="up to 8 heads"):
+        torch_schedules.in_one_kernel(**values)
+
+
+def test_the_sparse_oracles_gradients_ignore_padding_and_empty_rows():
+    q, k, v = (torch.randn(1, 1, 6, 4, dtype=torch.float64, requires_grad=True) for _ in range(3))
+    mask, sizes = torch.tensor([[[[1, 0, 1], [0, 0, 0], [1, 1, 1]]]]).bool(), torch.tensor([1, 2, 2])
+    assert torch.autograd.gradcheck(lambda *x: sparse_attention.attention(*x, mask, sizes)["out"], (q, k, v))

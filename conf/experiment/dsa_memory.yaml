@@ -8,3 +8,4 @@ hydra:
   sweeper:
     params:
       shape: small,prod,full
+      backend: cuda,triton,eager,loop,compile

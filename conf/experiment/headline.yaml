@@ -23,8 +23,9 @@ parts:
   wide_attention: {kernel: fmha, shape: hd512_4k, backend: [cute, triton], baseline: efficient}
   decoding: {kernel: fmha, shape: decode, backend: cute, baseline: [cudnn, flash]}
   triton_attention: {kernel: fmha, shape: hd128_4k, backend: triton}
-  index_scores: {kernel: dsa_index, shape: [prod, full], backend: cuda}
+  many_head_index_scores: {kernel: dsa_index, shape: full, backend: cuda}
   index_gradients: {kernel: dsa_index, shape: prod, backend: cuda, mode: bwd}
+  index_scores: {kernel: dsa_index, shape: prod, backend: cuda, baseline: [compile, native_matmul]}
   mamba: {kernel: mamba3_mimo, shape: [s2048_b16, s2048_h32, s2048], backend: tilelang}
   fusions:
     kernel: [rmsnorm_modulate, residual_modulate, swiglu, qknorm_rope]

@@ -32,6 +32,12 @@ backends:
   eager: runner.references.dsa_index.materialised
   loop: runner.kernels.dsa_index.torch_schedules.head_by_head
   compile:
-    knobs: {formula: runner.kernels.dsa_index.torch_schedules.on_tensor_cores}
+    knobs: {formula: runner.kernels.dsa_index.torch_schedules.on_tensor_cores, max_autotune: true}
+  native_matmul:
+    _target_: runner.kernels.dsa_index.torch_schedules.in_one_kernel
+    requires: [triton, torch._inductor.compile_fx]
+    devices: [cuda]
+    min_sm: 80
+    dtypes: [bf16, fp16]
 
 baselines: [compile, loop, eager]

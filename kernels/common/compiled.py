@@ -11,10 +11,13 @@ import torch
 OPTIONS: dict[str, Any] = {"autotune_local_cache": False, "compile_threads": 1}
 
 
-def compile_afresh(function: Callable[..., Any], max_autotune: bool = False) -> Callable[..., Any]:
+def compile_afresh(
+    function: Callable[..., Any], max_autotune: bool = False, native_matmul: bool = False
+) -> Callable[..., Any]:
     """`function` compiled for fixed sizes, with no launch config left over from an earlier call in this process.
 
-    With `fullgraph`, no part of it can run eagerly unnoticed.
+    With `fullgraph`, no part of it can run eagerly unnoticed. `native_matmul` lets Inductor fuse matrix products
+    with what surrounds them.
     """
     from torch._dynamo import reset_code
     from torch._inductor.utils import clear_caches
@@ -24,7 +27,8 @@ def compile_afresh(function: Callable[..., Any], max_autotune: bool = False) -> 
     clear_caches()
     if max_autotune:
         return torch.compile(function, fullgraph=True, dynamic=False, mode="max-autotune-no-cudagraphs")
-    return torch.compile(function, fullgraph=True, dynamic=False, options=OPTIONS)
+    options = OPTIONS | ({"triton.native_matmul": True} if native_matmul else {})
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
 def compiled(*inputs: Any, formula: str, max_autotune: bool = False, **options: Any) -> Callable[..., Any]:

@@ -1,11 +1,15 @@
-"""Two other ways to write the plain formula in PyTorch: one to save memory, and one to save time."""
+"""Other ways to write the plain formula in PyTorch, which save memory or time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from runner.kernels.common.compiled import compile_afresh
 from runner.references.dsa_index import finish, materialised
+
+MOST_UNROLLED_HEADS = 8
 
 
 def head_by_head(
@@ -60,3 +64,27 @@ def on_tensor_cores(
     scores = _WideProduct.apply(q.transpose(0, 1).flatten(1, 2), k.transpose(0, 1))
     scores = scores.unflatten(1, (q.shape[0], q.shape[2])).relu()
     return finish((scores * weights.transpose(0, 1)[..., None]).sum(2), k_scale, start, end)
+
+
+def unrolled(
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    k_scale: Tensor | None = None,
+    start: Tensor | None = None,
+    end: Tensor | None = None,
+) -> Tensor:
+    """A product for each head. Fused into one kernel, their scores stay in fp32 registers and are never rounded."""
+    keys, total = k.permute(1, 2, 0), q.new_zeros((), dtype=torch.float32)
+    for rows, factors in zip(q.unbind(2), weights.unbind(2), strict=True):
+        total = total + torch.bmm(rows.transpose(0, 1), keys).float().relu() * factors.T[..., None]
+    return finish(total, k_scale, start, end)
+
+
+def in_one_kernel(q: Tensor, *inputs: Any, **options: Any) -> Callable[..., Tensor]:
+    """A set-up function: `unrolled` under Inductor's experimental `triton.native_matmul`."""
+    if q.requires_grad:
+        raise NotImplementedError("has no backward: saving its scores would round them")
+    if q.shape[2] > MOST_UNROLLED_HEADS:
+        raise NotImplementedError(f"takes up to {MOST_UNROLLED_HEADS} heads, which compile for over a minute")
+    return compile_afresh(unrolled, native_matmul=True)
