@@ -106,7 +106,10 @@ def benchmark(
             peers = [_backend(naming.name_of(baseline), baseline, model, inplace)]
 
         folder = stack.enter_context(opened(out)) if out is not None else None
-        trials = [Trial(operator, backend, conditions, peers, log=lambda error: None) for backend in backends]
+        trials = [
+            Trial(operator, backend, conditions, peers, remarks=model.remarks, log=lambda _: None)
+            for backend in backends
+        ]
         found = run_together(trials, Exception if several else Wrong)
         timed = [backend for backend, fields in zip(backends, found, strict=True) if fields.get("latency_us")]
         cost = _cost(operator, conditions, timed[0], flops=flops, bytes=bytes) if timed else {}
@@ -114,8 +117,7 @@ def benchmark(
         records = Results()
         for (label, callee), fields in zip(functions, found, strict=True):
             head = naming.head_of(name, leader, label, callee, given, conditions)
-            notes = fields["notes"] + model.remarks(fields["status"])
-            records.append(result_of(head, fields | {"notes": notes}, conditions, cost))
+            records.append(result_of(head, fields, conditions, cost))
         if folder:
             store(folder, records)
     for record in records:

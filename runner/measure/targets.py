@@ -1,5 +1,6 @@
 """From a case's config to callables: `_target_`s are instantiated here."""
 
+import ast
 import functools
 import importlib
 import importlib.util
@@ -16,7 +17,10 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from runner.errors import suggestion
+from runner.measure import extensions
 from runner.measure.spec import Backend, Operator, Outputs, Values
+from runner.plan import native
+from runner.plan.problem_files import with_sizes
 from runner.plan.schema import as_target
 from runner.plan.trees import Tree
 
@@ -29,30 +33,41 @@ def extend_path(folders: Iterable[str]) -> None:
     sys.path.extend(folder for folder in folders if folder not in sys.path)
 
 
-def _load_file(source: str) -> ModuleType:
+def _find_file(source: str) -> Path:
     path = next((found for folder in ("", *sys.path) if (found := Path(folder, source)).is_file()), None)
     if path is None:
-        raise MissingTarget(f"no Python file {source}")
-    path = path.resolve()
+        raise MissingTarget(f"no {'Python ' * source.endswith('.py')}file {source}")
+    return path.resolve()
+
+
+def load_file(source: str, sizes: Tree | None = None) -> ModuleType:
+    """A Python file as a module, run once. `sizes` replace the module-level values of those names."""
+    path, sizes = _find_file(source), sizes or {}
     name = path.stem
     while name in sys.modules or name in sys.stdlib_module_names or "." in name:
-        if getattr(sys.modules.get(name), "__file__", None) == str(path):
+        loaded = getattr(sys.modules.get(name), "__dict__", {})
+        if (loaded.get("__file__"), loaded.get("__sizes__", {})) == (str(path), sizes):
             return sys.modules[name]
         name = name.replace(".", "_") + "_"
     extend_path([str(path.parent)])  # for the file's own helpers
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    vars(module)["__sizes__"] = sizes
     # Cached bytecode goes by size and whole seconds, so it can hide a quick edit.
-    exec(compile(path.read_bytes(), str(path), "exec"), module.__dict__)
+    exec(compile(with_sizes(ast.parse(path.read_bytes(), str(path)), sizes), str(path), "exec"), vars(module))
     return module
 
 
-def _locate(target: str) -> Callable[..., Any]:
-    """FILE.py:NAME or MODULE:NAME."""
+def _locate(target: str, sizes: Tree | None = None) -> Callable[..., Any]:
+    """FILE.py:NAME, FILE.cu:NAME or MODULE:NAME."""
     source, _, names = target.rpartition(":")
+    found: Any
     try:
-        found: Any = _load_file(source) if source.endswith(".py") else importlib.import_module(source)
+        if source.endswith(native.SUFFIXES):
+            found, names = extensions.build(_find_file(source), names), names.rpartition(".")[2]
+        else:
+            found = load_file(source, sizes) if source.endswith(".py") else importlib.import_module(source)
     except ModuleNotFoundError as error:
         if f"{source}.".startswith(f"{error.name}."):
             raise MissingTarget(f"no module named '{error.name}'") from None
@@ -67,7 +82,7 @@ def _locate(target: str) -> Callable[..., Any]:
     return found
 
 
-def load(node: Tree | str) -> Callable[..., Any]:
+def load(node: Tree | str, sizes: Tree | None = None) -> Callable[..., Any]:
     """The function that a node names, with the node's other keys bound as keywords."""
     keywords = dict(as_target(node))
     target = keywords.pop("_target_")
@@ -79,7 +94,7 @@ def load(node: Tree | str) -> Callable[..., Any]:
             _locate(":".join(target.rsplit(".", 1)) if "." in target else f"builtins:{target}")
             raise
         return bound if bound.keywords else bound.func
-    function = _locate(target)
+    function = _locate(target, sizes)
     return functools.partial(function, **instantiate(keywords, _convert_="all")) if keywords else function
 
 
@@ -115,6 +130,9 @@ def cost_of(config: Tree) -> dict[str, float]:
     kernel = config["kernel"]
     if kernel["cost"] is None:
         return {}
+    if config["mode"] == "fwdbwd":  # an operator describes a forward and a backward, and a training step is both
+        forward, backward = (cost_of(config | {"mode": mode}) for mode in ("fwd", "bwd"))
+        return {key: forward[key] + backward[key] for key in ("flops", "bytes") if key in forward and key in backward}
     function = load(kernel["cost"])
     given = dims_of(config) | {"dtype": torch_dtype(config["dtype"]["torch"])}
     cost = call_with(function, given, kernel["options"] | {"mode": config["mode"]})
@@ -140,12 +158,14 @@ def operator_of(config: Tree, device: torch.device, dims: Tree | None = None) ->
     maker = load(kernel["inputs"])
     given = (dims or dims_of(config)) | {"dtype": dtype, "device": device}
     with_recipe = functools.partial(maker, **config["recipe"]["inputs"])
+    mode = "fwd" if config["mode"] == "fwd" else "bwd"  # a training step takes the inputs of a backward
     return Operator(
-        make_inputs=functools.partial(call_with, with_recipe, given, kernel["options"] | {"mode": config["mode"]}),
+        make_inputs=functools.partial(call_with, with_recipe, given, kernel["options"] | {"mode": mode}),
         reference=load(kernel["reference"]),
         dtype=dtype,
         oracle=kernel["oracle"] and load(kernel["oracle"]),
         metrics=_metrics(kernel["metrics"], kernel["options"]),
+        check=load(kernel["check"]) if kernel.get("check") else None,
         precision=torch_dtype(kernel["precision"]),
         # An option that the input maker takes is its to turn into inputs.
         options={name: value for name, value in kernel["options"].items() if name not in parameters(maker)},
@@ -161,7 +181,7 @@ def backend_of(node: Tree) -> Backend:
     def load_backend() -> Callable[..., Any]:
         for name, value in node["environ"].items():
             os.environ.setdefault(name, str(value))
-        return load(node["_target_"])
+        return load(node["_target_"], node.get("sizes"))
 
     def late(key: str) -> Callable[[Any], Any] | None:
         adapter = functools.cache(lambda: load(node[key]))

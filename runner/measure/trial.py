@@ -48,6 +48,7 @@ class Trial:
     trace: Path | None = None
     announce: Callable[[str], None] = lambda phase: None
     cost: Callable[[], dict[str, float]] | None = None  # FLOPs and bytes; asked last, and only of a pass
+    remarks: Callable[[str], list[str]] = lambda status: []  # further notes for a record of that status
     log: Callable[[Exception], None] = traceback.print_exception  # gets what a baseline raised
     phase: str = "reference"
     fields: dict[str, Any] = field(default_factory=lambda: {"flags": [], "notes": [], "env": {}, "seconds": {}})
@@ -105,13 +106,13 @@ class Trial:
                 self.fields["cost"] = self.cost()
 
     def passed(self) -> dict[str, Any]:
-        return self._known() | {"status": "pass"}
+        return self._known("pass")
 
     def failed(self, error: Exception) -> dict[str, Any]:
         if isinstance(error, Wrong) and error.culprit and error.culprit is not self.backend:
             self.phase = f"baseline {error.culprit.name}"
         status, reason = verdict(error, self.phase)
-        fields = {key: value for key, value in self._known().items() if key not in TIMED}
+        fields = {key: value for key, value in self._known(status).items() if key not in TIMED}
         if isinstance(error, Wrong):
             fields |= error.details
             if error.ratios is not None and self.error_map:
@@ -119,7 +120,7 @@ class Trial:
                     save_error_map(error.ratios, self.error_map)
                     fields["error_map"] = str(self.error_map)
         reason = reason if status == "unsupported" else f"{self.phase}: {reason}"
-        return fields | {"status": status, "reason": reason, "phase": self.phase}
+        return fields | {"reason": reason, "phase": self.phase}
 
     @contextlib.contextmanager
     def in_phase(self, name: str) -> Iterator[None]:
@@ -135,13 +136,14 @@ class Trial:
     def _nvtx(self, name: str) -> contextlib.AbstractContextManager[Any]:
         return torch.cuda.nvtx.range(name) if self.conditions.device.type == "cuda" else contextlib.nullcontext()
 
-    def _known(self) -> dict[str, Any]:
+    def _known(self, status: str) -> dict[str, Any]:
         """What has been learnt so far, from a case that passed or failed."""
+        fields = self.fields | {"status": status, "notes": self.fields["notes"] + self.remarks(status)}
         if not hasattr(self, "subject"):
-            return self.fields
+            return fields
         flags, notes = remarks(self.subject)
-        flags = self.fields["flags"] + flags + ["reuses_output"] * self.subject.reuses_output
-        return self.fields | findings(self.subject) | {"flags": flags, "notes": self.fields["notes"] + notes}
+        flags = fields["flags"] + flags + ["reuses_output"] * self.subject.reuses_output
+        return fields | findings(self.subject) | {"flags": flags, "notes": fields["notes"] + notes}
 
     def find_baseline(self) -> Subject | None:
         """A baseline must pass too: a wrong peer is no yardstick."""
