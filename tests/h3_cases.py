@@ -68,7 +68,8 @@ def check_bad_index(device):
     values = modulate.residual_inputs(2, 5, 512, 3, FP16, device)
     values["index"] = torch.tensor([0, 3, -1, 2**40, 2], device=device)
     normed = triton_rows.rmsnorm_modulate(**{name: x for name, x in values.items() if name not in ("branch", "gate")})
-    for out in (*triton_rows.residual_modulate(**values), normed):
+    chained = triton_rows.chain(**modulate.chain_inputs(2, 5, 512, 3, FP16, device) | {"index": values["index"]})
+    for out in (*triton_rows.residual_modulate(**values), normed, *chained):
         assert out[:, 1:4].isnan().all() and out[:, ::4].isfinite().all()
 
 

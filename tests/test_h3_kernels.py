@@ -23,7 +23,7 @@ def test_they_compile_for_hopper_with_wide_loads():
         codes, scales = cases.triton_quantize.quantize(torch.zeros(128, 5376, dtype=BF16), torch.ones(1))
         assert all("ld.global.b16" not in kernel.asm["ptx"] and ".v4.b32" in kernel.asm["ptx"] for kernel in compiled)
         cases.triton_linear.decode(codes, scales)
-    assert len(compiled) == 10
+    assert len(compiled) == 8  # one launch for each
 
 
 @pytest.mark.parametrize("name", FUSIONS)
@@ -39,7 +39,7 @@ def test_a_mismatched_shape_is_refused(name):
 @pytest.mark.parametrize("variant", cases.VARIANTS, ids=lambda variant: f"{variant[0]}-{variant[2]}")
 def test_fusions_on_a_gpu(gpu, name, variant):
     peak, outputs = cases.check_fusion(name, variant, gpu)
-    assert peak == outputs or name == "chain"
+    assert peak == outputs
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ import torch
 from cutlass import cute
 from torch import Tensor
 
+from runner.kernels.common import devices
 from runner.kernels.common.disk_cache import cached
 from runner.kernels.common.layouts import tma_strides
 
@@ -22,8 +23,8 @@ def operand(x: Tensor) -> tuple[int, ...]:
     return x.data_ptr(), *tma_strides(x)
 
 
-def current_stream(x: Tensor) -> ctypes.c_void_p:
-    return ctypes.c_void_p(torch.cuda.current_stream(x.device).cuda_stream)
+def current_stream(device: torch.device) -> ctypes.c_void_p:
+    return ctypes.c_void_p(devices.current_stream(device))
 
 
 def examples(*kinds: type) -> list[Any]:

@@ -12,3 +12,10 @@ def is_hopper(x: Tensor) -> bool:
 def expect_hopper(x: Tensor) -> None:
     if not is_hopper(x):
         raise NotImplementedError("needs tensors on a Hopper GPU")
+
+
+def current_stream(device: torch.device) -> int:
+    """Its handle. Making a `torch.cuda.Stream` takes as long as a launch, so this asks as Triton and Inductor do."""
+    if device.index is None:
+        return torch.cuda.current_stream(device).cuda_stream
+    return torch._C._cuda_getCurrentRawStream(device.index)

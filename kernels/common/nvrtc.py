@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from cuda.bindings import driver
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
+from runner.kernels.common.devices import current_stream
 from runner.kernels.common.disk_cache import cached
 from runner.kernels.common.layouts import tma_strides
 
@@ -75,55 +76,62 @@ def _function(source: Path, name: str, macros: Macros, shared_bytes: int, device
     return function
 
 
-class Tiles:
-    """A kernel argument by which TMA reads `box`es of a rank-4 tensor, with the 128-byte swizzle."""
+def _tensor_map_like(x: torch.Tensor, box: Sequence[int]) -> Callable[[int], Any]:
+    """Gives a function from an address to the TMA descriptor of a tensor there, laid out as `x` is, which has rank 4.
 
-    def __init__(self, tensor: torch.Tensor, box: Sequence[int]) -> None:
-        self.tensor, self.box = tensor, box
+    TMA then reads `box`es of it, with the 128-byte swizzle.
+    """
+    kinds = driver.CUtensorMapDataType
+    kind = kinds.CU_TENSOR_MAP_DATA_TYPE_UINT8 if x.itemsize == 1 else kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16
+    layout = (
+        [driver.cuuint64_t(size) for size in reversed(x.shape)],
+        [driver.cuuint64_t(stride * x.itemsize) for stride in reversed(tma_strides(x))],
+        [driver.cuuint32_t(size) for size in reversed(box)],
+        [driver.cuuint32_t(1)] * 4,
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
 
-    def encode(self) -> Any:
-        x, kinds = self.tensor, driver.CUtensorMapDataType
-        strides = [stride * x.itemsize for stride in tma_strides(x)]
-        return _ok(
-            driver.cuTensorMapEncodeTiled(
-                kinds.CU_TENSOR_MAP_DATA_TYPE_UINT8 if x.itemsize == 1 else kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                4,
-                x.data_ptr(),
-                [driver.cuuint64_t(size) for size in reversed(x.shape)],
-                [driver.cuuint64_t(stride) for stride in reversed(strides)],
-                [driver.cuuint32_t(size) for size in reversed(self.box)],
-                [driver.cuuint32_t(1)] * 4,
-                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        )
+    @functools.lru_cache(maxsize=64)  # torch's allocator hands out the same addresses again and again
+    def encode(address: int) -> Any:
+        return _ok(driver.cuTensorMapEncodeTiled(kind, 4, address, *layout))
+
+    return encode
 
 
-def launch(
+def launcher(
     source: Path,
     name: str,
     macros: Macros,
-    arguments: Sequence[Tiles | ctypes.Structure],
+    tiles: Sequence[tuple[torch.Tensor, Sequence[int]]],
     *,
     blocks: int,
     threads: int,
     shared_bytes: int,
     device: torch.device,
-) -> None:
-    """On torch's current stream of that device."""
-    stream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
-    _ok(driver.cuCtxPushCurrent(_context(device.index)))
-    try:
-        function = _function(source, name, macros, shared_bytes, device.index)
-        values = [item.encode() if isinstance(item, Tiles) else item for item in arguments]
-        addresses = [ctypes.addressof(x) if isinstance(x, ctypes.Structure) else x.getPtr() for x in values]
-        table = (ctypes.c_void_p * len(addresses))(*addresses)
+) -> Callable[[Sequence[int], ctypes.Structure], None]:
+    """Gives a function that launches on the current stream of `device`, which must be torch's current one.
+
+    The kernel takes a TMA descriptor for each (tensor, box) of `tiles`, then one struct. The function takes the
+    addresses of tensors laid out as those are, and the struct.
+    """
+    context = _context(device.index)
+    _ok(driver.cuCtxSetCurrent(context))
+    function = _function(source, name, macros, shared_bytes, device.index)
+    table_of = ctypes.c_void_p * (len(tiles) + 1)
+    encoders = [_tensor_map_like(*tile) for tile in tiles]
+
+    def launch(addresses: Sequence[int], struct: ctypes.Structure) -> None:
+        driver.cuCtxSetCurrent(context)  # a new thread has none
+        maps = [encode(address) for encode, address in zip(encoders, addresses, strict=True)]
+        table = table_of(*[x.getPtr() for x in maps], ctypes.addressof(struct))
+        stream = current_stream(device)
         _ok(
             driver.cuLaunchKernel(
                 function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(table), 0
             )
         )
-    finally:
-        driver.cuCtxPopCurrent()
+
+    return launch

@@ -1,6 +1,7 @@
 """What our Triton kernels share."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from runner.kernels.common.devices import current_stream
 from runner.kernels.common.layouts import tma_strides
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -34,3 +36,43 @@ def on_device_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
 def descriptor(x: torch.Tensor, height: int, width: int) -> TensorDescriptor:
     """For TMA to read tiles of one head of [B,H,L,D]."""
     return TensorDescriptor(x, list(x.shape), [*tma_strides(x), 1], [1, 1, height, width])
+
+
+def descriptor_like(x: torch.Tensor, height: int, width: int) -> Callable[[torch.Tensor], TensorDescriptor]:
+    """`descriptor` for tensors laid out as `x` is. Triton's checks of the layout are slow, so they run only once."""
+    fields = vars(descriptor(x, height, width)) | {"base": None}
+
+    def describe(x: torch.Tensor) -> TensorDescriptor:
+        copy = object.__new__(TensorDescriptor)
+        copy.__dict__.update(fields, base=x)
+        return copy
+
+    return describe
+
+
+class Launcher:
+    """A kernel with its grid and its trailing arguments fixed. A call gives the leading ones, which are tensors.
+
+    The first call goes through Triton's JIT. Later ones launch the kernel that it chose, so their tensors must have
+    the same dtypes and alignment.
+    """
+
+    def __init__(self, kernel: Any, programs: int, like: torch.Tensor, *fixed: Any, **options: Any) -> None:
+        on_device_of(like)  # refuses a CPU tensor now, not at the first call
+        self.kernel, self.grid, self.device = kernel, (programs, 1, 1), like.device
+        self.fixed, self.options = fixed, {"enable_fp_fusion": True} | options
+        self.compiled: Any = None
+
+    def __call__(self, *tensors: Any) -> None:
+        if self.compiled is not None:  # given addresses, Triton does not ask the driver about each
+            addresses = [x.data_ptr() if type(x) is torch.Tensor else x for x in tensors]
+            self.compiled(*addresses, *self.fixed, stream=current_stream(self.device))
+            return
+        try:
+            compiled = self.kernel[self.grid](*tensors, *self.fixed, **self.options)
+        except triton.OutOfResources as error:
+            raise NotImplementedError(
+                f"this tiling needs {error.required} of {error.name}; the GPU has {error.limit}"
+            ) from error
+        if compiled is not None:  # the interpreter compiles nothing
+            self.compiled = compiled[self.grid]

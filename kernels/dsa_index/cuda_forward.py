@@ -2,13 +2,15 @@
 
 import ctypes
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from runner.kernels.common.devices import is_hopper
 from runner.kernels.common.layouts import power_of_two, tma_can_read
-from runner.kernels.common.nvrtc import Macros, Tiles, launch
+from runner.kernels.common.nvrtc import Macros, launcher
+from runner.kernels.common.plans import Run
 
 SOURCE = Path(__file__).with_name("forward.cu")
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
@@ -42,9 +44,10 @@ def _check(q: Tensor, k: Tensor) -> None:
         raise NotImplementedError("needs q and k with a contiguous last axis and 16-byte strides; triton takes any")
 
 
-def forward(
-    q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor | None, start: Tensor | None, end: Tensor | None, out: Tensor
-) -> None:
+def plan(
+    q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor | None, start: Tensor | None, end: Tensor | None
+) -> Run:
+    """Gives a function of tensors laid out as these are, and of the output. `start` and `end` are [b,sq]."""
     _check(q, k)
     (sq, b, h, d), sk = q.shape, k.shape[0]
     heads, width = power_of_two(h), 128 // q.itemsize
@@ -56,26 +59,26 @@ def forward(
     per_block = -(-units // torch.cuda.get_device_properties(q.device).multi_processor_count)
     if start is not None:
         per_block = -(-tiles // -(-3 * tiles // (2 * per_block)))
-    optional = (k_scale, start, end)
-    problem = _Problem(
-        out.data_ptr(),
-        weights.data_ptr(),
-        *(None if x is None else x.data_ptr() for x in optional),
-        weights.stride(),
-        *((0, 0) if x is None else x.stride() for x in optional),
-        *(units, per_block, b, sq, sk, h),
-    )
-    maps = (
-        Tiles(q.permute(1, 2, 0, 3), (1, heads, queries, width)),
-        Tiles(k.transpose(0, 1)[:, None], (1, 1, KEYS, width)),
-    )
-    launch(
+    strides = ((0, 0) if x is None else x.stride() for x in (k_scale, start, end))
+    template = bytes(_Problem(*[None] * 5, weights.stride(), *strides, units, per_block, b, sq, sk, h))
+    launch = launcher(
         SOURCE,
         "dsa_index_forward",
         macros_for(q.dtype, h, d, start is not None),
-        (*maps, problem),
+        [(q.permute(1, 2, 0, 3), (1, heads, queries, width)), (k.transpose(0, 1)[:, None], (1, 1, KEYS, width))],
         blocks=-(-units // per_block),
         threads=384,
         shared_bytes=-(-d // width) * 128 * (2 * COLUMNS + STAGES * KEYS) + 2048,  # and alignment and barriers
         device=q.device,
     )
+
+    def run(q: Tensor, weights: Tensor, k: Tensor, k_scale: Any, start: Any, end: Any, out: Tensor) -> None:
+        problem = _Problem.from_buffer_copy(template)
+        problem.out, problem.weights = out.data_ptr(), weights.data_ptr()
+        if k_scale is not None:
+            problem.k_scale = k_scale.data_ptr()
+        if start is not None:
+            problem.start, problem.end = start.data_ptr(), end.data_ptr()
+        launch((q.data_ptr(), k.data_ptr()), problem)
+
+    return run

@@ -1,61 +1,16 @@
 """DSA index scores as an ordinary function: with autograd, and usable under torch.compile."""
 
-import importlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from runner.kernels.common.library import LIBRARY, define, first_that_takes, imported, plan_in
+from runner.kernels.common.plans import Run
+
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn)
-FORWARD, BACKWARD = "runner::dsa_index", "runner::dsa_index_backward"
-RANGES = "Tensor? start, Tensor? end"
-
-
-def _new_scores(q: Tensor, weights: Tensor, k: Tensor, *_: Any) -> Tensor:
-    return q.new_empty(q.shape[1], q.shape[0], k.shape[0], dtype=torch.promote_types(weights.dtype, torch.float32))
-
-
-def _forward(
-    q: Tensor,
-    weights: Tensor,
-    k: Tensor,
-    k_scale: Tensor | None,
-    start: Tensor | None,
-    end: Tensor | None,
-    language: str,
-) -> Tensor:
-    out = _new_scores(q, weights, k)
-    if out.numel():
-        importlib.import_module(f"{__package__}.{language}_forward").forward(q, weights, k, k_scale, start, end, out)
-    return out
-
-
-def _backward(*tensors: Any) -> tuple[Tensor, Tensor, Tensor]:
-    from runner.kernels.dsa_index.triton_backward import backward
-
-    return backward(*tensors)
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    q, weights, k, _, start, end, _ = inputs
-    ctx.save_for_backward(q, weights, k, start, end)
-
-
-def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    return *torch.ops.runner.dsa_index_backward(upstream, *ctx.saved_tensors), None, None, None, None
-
-
-torch.library.define(
-    FORWARD, f"(Tensor q, Tensor weights, Tensor k, Tensor? k_scale, {RANGES}, str language) -> Tensor"
-)
-torch.library.define(
-    BACKWARD, f"(Tensor upstream, Tensor q, Tensor weights, Tensor k, {RANGES}) -> (Tensor, Tensor, Tensor)"
-)
-torch.library.impl(FORWARD, ("cpu", "cuda"), _forward)
-torch.library.impl(BACKWARD, ("cpu", "cuda"), _backward)
-torch.library.register_fake(FORWARD, _new_scores)
-torch.library.register_fake(BACKWARD, lambda _, *tensors: tuple(x.new_empty(x.shape) for x in tensors[:3]))
-torch.library.register_autograd(FORWARD, _differentiate, setup_context=_remember)
+PLANS = {"cuda": plan_in("dsa_index.cuda_forward:plan"), "triton": plan_in("dsa_index.triton_forward:plan")}
+PARAMETERS = "Tensor q, Tensor weights, Tensor k, Tensor? k_scale=None, Tensor? start=None, Tensor? end=None"
 
 
 def _check(q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor | None, bounds: list[Tensor]) -> None:
@@ -80,8 +35,66 @@ def _check(q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor | None, bounds
         raise ValueError("all inputs must be on one device")
     if not (0 < q.shape[2] <= 128 and 0 < q.shape[3] <= 256) or max(q.shape[0] * q.shape[1], k.shape[0]) > 2**30:
         raise NotImplementedError("takes h from 1 to 128, d from 1 to 256, and up to 2^30 queries and keys")
-    if is_fp8 and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+
+
+def _for_each_item(q: Tensor, *bounds: Tensor | None) -> list[Tensor | None]:
+    return [None if x is None else x.expand(q.shape[1], q.shape[0]) for x in bounds]
+
+
+def _describe_scores(
+    q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor | None, *bounds: Tensor | None
+) -> tuple[tuple[int, ...], torch.dtype]:
+    _check(q, weights, k, k_scale, [x for x in bounds if x is not None])
+    return (q.shape[1], q.shape[0], k.shape[0]), torch.promote_types(weights.dtype, torch.float32)
+
+
+def _fake(*tensors: Any) -> Tensor:
+    shape, dtype = _describe_scores(*tensors)
+    return tensors[0].new_empty(shape, dtype=dtype)
+
+
+def _plan(q: Tensor, weights: Tensor, k: Tensor, k_scale: Any, start: Any, end: Any, language: str | None) -> Run:
+    shape, dtype = _describe_scores(q, weights, k, k_scale, start, end)
+    if 0 in shape:
+        return lambda q, *_: q.new_empty(shape, dtype=dtype)
+    launch = first_that_takes("index_scores", PLANS, language, q, weights, k, k_scale, *_for_each_item(q, start, end))
+
+    def run(q: Tensor, *others: Tensor | None) -> Tensor:
+        out = q.new_empty(shape, dtype=dtype)
+        launch(q, *others, out)
+        return out
+
+    return run
+
+
+def _backward(upstream: Tensor, q: Tensor, weights: Tensor, k: Tensor, *bounds: Tensor | None) -> tuple[Tensor, ...]:
+    return imported("dsa_index.triton_backward:backward")(upstream, q, weights, k, *_for_each_item(q, *bounds))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    q, weights, k, k_scale, start, end, _ = inputs
+    if k_scale is not None:
         raise NotImplementedError("has no backward in fp8")
+    ctx.save_for_backward(q, weights, k, start, end)
+
+
+def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    return *torch.ops.runner.index_scores_backward(upstream, *ctx.saved_tensors), None, None, None, None
+
+
+# An op with a backward passes through Python's autograd layer even when nothing needs a gradient, which takes longer
+# than the launch. So there is a second op without one.
+_differentiable = define("index_scores", PARAMETERS, "Tensor", _fake, _plan, backward=True)
+_forward_only = define("index_scores_forward", PARAMETERS, "Tensor", _fake, _plan)
+LIBRARY.define(
+    "index_scores_backward(Tensor upstream, Tensor q, Tensor weights, Tensor k, Tensor? start, Tensor? end)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+LIBRARY.impl("index_scores_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "runner::index_scores_backward", lambda _, *tensors: tuple(x.new_empty(x.shape) for x in tensors[:3])
+)
+torch.library.register_autograd(_differentiable, _differentiate, setup_context=_remember)
 
 
 def index_scores(
@@ -92,15 +105,21 @@ def index_scores(
     start: Tensor | None = None,
     end: Tensor | None = None,
     *,
-    language: str = "cuda",
+    language: str | None = "cuda",
 ) -> Tensor:
-    """out[b,s,t] = Σ_h weights[s,b,h] · relu(q[s,b,h] · k[t,b]) in fp32, for q [sq,b,h,d] and k [sk,b,d].
+    """out[b,s,t] = Σ_h weights[s,b,h] · relu(q[s,b,h] · k[t,b]). It has a backward, except in fp8.
 
-    With `start` and `end`, row s is −∞ outside start[s] ≤ t < end[s]. With fp8 q and k, column t is multiplied by
-    k_scale[t,b]. `language` picks the forward: 'cuda' for Hopper, 'triton' for any GPU, dtype and strides.
+    Args:
+        q: [sq,b,h,d], bf16, fp16, fp32, fp64 or fp8 e4m3.
+        weights: [sq,b,h], in q's dtype; fp32 if that is fp8.
+        k: [sk,b,d], in q's dtype.
+        k_scale: fp32 [sk,b], with fp8 and only then. Column t is multiplied by k_scale[t,b].
+        start, end: int32 [sq] or [b,sq]. Row s is −∞ outside start[s] ≤ t < end[s].
+        language: of the forward. 'cuda' is for Hopper, 'triton' for any GPU, dtype and strides, and None the first of
+            those that takes the inputs.
+
+    Returns:
+        [b,sq,sk], in fp32; fp64 for fp64 inputs.
     """
-    if language not in ("cuda", "triton"):
-        raise ValueError(f"language must be 'cuda' or 'triton', not {language!r}")
-    _check(q, weights, k, k_scale, [x for x in (start, end) if x is not None])
-    start, end = (None if x is None else x.expand(q.shape[1], q.shape[0]) for x in (start, end))
-    return torch.ops.runner.dsa_index(q, weights, k, k_scale, start, end, language)
+    needs_gradient = torch.is_grad_enabled() and (q.requires_grad or weights.requires_grad or k.requires_grad)
+    return (_differentiable if needs_gradient else _forward_only)(q, weights, k, k_scale, start, end, language)

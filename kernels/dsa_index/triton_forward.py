@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from runner.kernels.common.layouts import power_of_two
-from runner.kernels.common.triton_tools import dot, on_device_of
+from runner.kernels.common.plans import Run
+from runner.kernels.common.triton_tools import Launcher, dot
 from runner.kernels.dsa_index.triton_tiles import load_ranges, load_vectors
 
 
@@ -55,19 +56,18 @@ def _forward(
     tl.store(Out + (batch * sq + queries)[:, None] * sk + keys[None, :], acc, inside)
 
 
-def forward(
-    q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor | None, start: Tensor | None, end: Tensor | None, out: Tensor
-) -> None:
+def plan(
+    q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor | None, start: Tensor | None, end: Tensor | None
+) -> Run:
+    """Gives a function of tensors laid out as these are, and of the output. `start` and `end` are [b,sq]."""
     (sq, b, h, d), sk = q.shape, k.shape[0]
     block_d = power_of_two(d, 32)
     block_q, block_k = (64, 128) if q.itemsize <= 2 else (32, 32)
-    with on_device_of(q):
-        _forward[(b * triton.cdiv(sq, block_q) * triton.cdiv(sk, block_k),)](
-            *(q, weights, k, k_scale, start, end, out),
-            *(q.stride(), weights.stride(), k.stride()),
-            None if k_scale is None else k_scale.stride(),
-            None if start is None or end is None else start.stride() + end.stride(),
-            *(sq, sk, h, d, block_q, block_k, block_d),
-            num_stages=3 if block_d * q.itemsize <= 256 else 1,
-            enable_fp_fusion=True,
-        )
+    return Launcher(
+        *(_forward, b * triton.cdiv(sq, block_q) * triton.cdiv(sk, block_k), q),
+        *(q.stride(), weights.stride(), k.stride()),
+        None if k_scale is None else k_scale.stride(),
+        None if start is None or end is None else start.stride() + end.stride(),
+        *(sq, sk, h, d, block_q, block_k, block_d),
+        num_stages=3 if block_d * q.itemsize <= 256 else 1,
+    )

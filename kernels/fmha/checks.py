@@ -1,4 +1,4 @@
-"""Refusing arguments that none of our attention kernels can take."""
+"""What our attention kernels have in common on the host: the arguments that they refuse, and their outputs."""
 
 import torch
 from torch import Tensor
@@ -24,3 +24,9 @@ def check_arguments(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise NotImplementedError("takes up to 2^30 queries and keys together")
     if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
         raise NotImplementedError("has no backward")
+
+
+def new_outputs(q: Tensor, shape: tuple[int, ...], normalize: bool) -> tuple[Tensor, ...]:
+    """An empty `out` of that shape, and lse or else row_max and row_sum."""
+    out, first = q.new_empty(shape), q.new_empty(shape[:-1], dtype=torch.float32)
+    return (out, first) if normalize else (out, first, torch.empty_like(first))

@@ -1,15 +1,15 @@
 """Forward attention in Triton: one launch for all heads, with no memory beyond the outputs."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from runner.kernels.common.devices import is_hopper
 from runner.kernels.common.layouts import power_of_two, tma_can_read
+from runner.kernels.common.plans import Run, planned
 from runner.kernels.common.triton_softmax import (
     FIRST_SHIFT,
     LN2,
@@ -17,8 +17,8 @@ from runner.kernels.common.triton_softmax import (
     needs_exact_pass,
     online_softmax,
 )
-from runner.kernels.common.triton_tools import descriptor, dot, on_device_of
-from runner.kernels.fmha.checks import check_arguments
+from runner.kernels.common.triton_tools import Launcher, descriptor_like, dot
+from runner.kernels.fmha.checks import check_arguments, new_outputs
 
 
 @triton.jit
@@ -51,12 +51,12 @@ def _forward(
     Q: tl.tensor,
     K: tl.tensor,
     V: tl.tensor,
-    q_strides: tl.tensor,
-    k_strides: tl.tensor,
-    v_strides: tl.tensor,
     Out: tl.tensor,
     LseOrMax: tl.tensor,
     RowSum: tl.tensor,
+    q_strides: tl.tensor,
+    k_strides: tl.tensor,
+    v_strides: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
     q_len: tl.tensor,
@@ -167,31 +167,25 @@ def _padded(size: int) -> int:
     return power_of_two(size, 16)
 
 
-def attention(
+def plan(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    causal: bool = False,
-    normalize: bool = True,
-    *,
+    causal: bool,
+    normalize: bool,
     block_m: int | None = None,
     block_n: int | None = None,
     block_dv: int | None = None,
     warps: int | None = None,
     stages: int | None = None,
-) -> tuple[Tensor, ...]:
-    """Attention of q [B,H,T,D] over k [B,Hkv,S,D] and v [B,Hkv,S,Dv], with any strides.
-
-    Returns (out, lse), or (out, row_max, row_sum) when not normalised; the statistics are fp32 [B,H,T], in
-    natural logarithms. With `causal`, the last query sees every key. The keyword-only knobs replace the tuned tiling.
-    """
+) -> Run:
+    """`attention` for tensors laid out as these are."""
     check_arguments(q, k, v)
     batch, heads, q_len, head_dim = q.shape
     _, kv_heads, kv_len, value_dim = v.shape
-    out = q.new_empty(batch, heads, q_len, value_dim)
-    statistics = [q.new_empty(batch, heads, q_len, dtype=torch.float32) for _ in range(1 if normalize else 2)]
-    if out.numel() == 0:
-        return out, *statistics
+    shape = batch, heads, q_len, value_dim
+    if 0 in shape:
+        return lambda q, k, v: new_outputs(q, shape, normalize)
 
     group = heads // kv_heads
     causal = causal and q_len > 1
@@ -209,38 +203,60 @@ def attention(
     if any(size != _padded(size) or size > 256 for size in (block_m, block_n, block_dv)):
         raise NotImplementedError("block_m, block_n and block_dv must be powers of two from 16 to 256")
 
-    sources: tuple[Any, ...] = (q, k, v, q.stride(), k.stride(), v.stride())
+    # Four of the smallest programs fit on an SM only with 128 registers, and the exact pass would take a few more.
+    is_smallest = tma and block_d <= 64 and (block_m, block_n) == (64, 64) and block_dv <= 64
+    limits = {"maxnreg": 128} if is_smallest else {}
+    launch = Launcher(
+        _forward,
+        batch * kv_heads * group * triton.cdiv(q_len, block_m) * triton.cdiv(value_dim, block_dv),
+        q,
+        *(None if tma else x.stride() for x in (q, k, v)),
+        *(kv_heads, group, q_len, kv_len, math.log2(math.e) / math.sqrt(head_dim)),
+        *(head_dim, value_dim, block_m, block_n, block_d, block_dv, causal, normalize, tma),
+        num_warps=warps or tuned.warps,
+        num_stages=stages or tuned.stages,
+        **limits,
+    )
     if tma:
-        tiles = ((q, block_m, block_d), (k, block_n, block_d), (v, block_n, block_dv))
-        sources = (*(descriptor(*tile) for tile in tiles), None, None, None)
-    grid = (batch * kv_heads * group * triton.cdiv(q_len, block_m) * triton.cdiv(value_dim, block_dv),)
-    try:
-        with on_device_of(q):
-            _forward[grid](
-                *sources,
-                out,
-                statistics[0],
-                statistics[-1],
-                kv_heads,
-                group,
-                q_len,
-                kv_len,
-                math.log2(math.e) / math.sqrt(head_dim),
-                D=head_dim,
-                DV=value_dim,
-                BLOCK_M=block_m,
-                BLOCK_N=block_n,
-                BLOCK_D=block_d,
-                BLOCK_DV=block_dv,
-                CAUSAL=causal,
-                NORMALIZE=normalize,
-                TMA=tma,
-                enable_fp_fusion=True,
-                num_warps=warps or tuned.warps,
-                num_stages=stages or tuned.stages,
-            )
-    except triton.OutOfResources as error:
-        raise NotImplementedError(
-            f"this tiling needs {error.required} of {error.name}; the GPU has {error.limit}"
-        ) from error
-    return out, *statistics
+        tiles = (q, block_m, block_d), (k, block_n, block_d), (v, block_n, block_dv)
+        describe_q, describe_k, describe_v = (descriptor_like(*tile) for tile in tiles)
+
+    def run(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        outputs = new_outputs(q, shape, normalize)
+        sources = (describe_q(q), describe_k(k), describe_v(v)) if tma else (q, k, v)
+        launch(*sources, outputs[0], outputs[1], outputs[-1])
+        return outputs
+
+    return run
+
+
+_attention = planned(plan)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    normalize: bool = True,
+    *,
+    block_m: int | None = None,
+    block_n: int | None = None,
+    block_dv: int | None = None,
+    warps: int | None = None,
+    stages: int | None = None,
+) -> tuple[Tensor, ...]:
+    """Attention on any GPU, with any strides and head dims up to 512. The keyword-only knobs replace the tuned tiling.
+
+    Args:
+        q: [B,H,T,D], bf16, fp16 or fp32.
+        k: [B,Hkv,S,D], in q's dtype. Hkv divides H.
+        v: [B,Hkv,S,Dv], in q's dtype.
+        causal: row i sees keys 0 to i + S − T, so the last query sees them all.
+        normalize: whether to divide by each row's sum of weights.
+
+    Returns:
+        (out, lse), or (out, row_max, row_sum) if not normalised. `out` is [B,H,T,Dv] in q's dtype. The statistics are
+        fp32 [B,H,T], in natural logarithms.
+    """
+    return _attention((q, k, v), causal, normalize, block_m, block_n, block_dv, warps, stages)

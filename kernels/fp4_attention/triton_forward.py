@@ -174,10 +174,18 @@ def fp4_attention(
     zero_delta_s: bool = False,
     stages: int = 2,
 ) -> Tensor:
-    """Attention of [B,H,L,D], quantisation included. With a tile mask and the tiles' sizes, it is block-sparse.
+    """SageAttention3's FP4 attention, quantisation included. docs/h3_fp4_attention.md defines it.
 
-    `smooth_q` ('block' or 'all') needs delta_s, an fp32 row of L for each of q's means. `zero_delta_s` fills and adds
-    one of zeros without smoothing, as FastVideo does, to show what that costs.
+    Args:
+        q, k, v: bf16 [B,H,L,D]. D is a multiple of 16 up to 128.
+        mask, sizes: bool [B,H,n,n] and int32 [n], as for `sparse_attention`. They make it block-sparse.
+        smooth_q: 'none', 'block' or 'all'. The last two need delta_s, an fp32 row of L for each of q's means.
+        smooth_k: subtract k's mean over the tokens first.
+        two_level: scale the weights by 2688 before they are rounded.
+        zero_delta_s: fill and add a delta_s of zeros without smoothing, as FastVideo does, to show what that costs.
+
+    Returns:
+        bf16 [B,H,L,D].
     """
     check_heads(q, k=k, v=v)
     batch, heads, length, head_dim = q.shape

@@ -6,6 +6,7 @@ launch computes each segment's outputs. Where batch and heads fill the GPU, ther
 
 import functools
 import math
+import operator
 from typing import Any
 
 import tilelang
@@ -14,8 +15,9 @@ from torch import Tensor
 
 from runner.kernels.common.devices import expect_hopper
 from runner.kernels.common.layouts import SHARED_MEMORY
+from runner.kernels.common.plans import Run, after, planned
 from runner.kernels.mamba3_mimo import tilelang_scan, tilelang_segments
-from runner.kernels.mamba3_mimo.checks import check_layer
+from runner.kernels.mamba3_mimo.checks import SCHEDULE, check_layer
 from runner.kernels.mamba3_mimo.tilelang_segments import Layer
 
 # The programs place their own barriers and keep their own indices in bounds.
@@ -28,6 +30,9 @@ PASSES = dict.fromkeys(
     ),
     True,
 )
+TENSORS = ("q", "k", "v", "q_bias", "k_bias", "mimo_v", "mimo_o", "angles", "adt", "dt", "trap", "z", "mimo_z", "D")
+KERNEL_TENSORS = ("q", "k", "v", "z", "q_bias", "k_bias", "mimo_v", "mimo_z", "mimo_o", "D", *SCHEDULE)
+IN_KERNEL_ORDER = operator.itemgetter(*map(TENSORS.index, KERNEL_TENSORS))
 
 
 @functools.cache
@@ -69,6 +74,62 @@ def _segment_length(layer: Layer, v: Tensor, room: int, wanted: int | None) -> i
     return -(-seq_len // (wanted * layer.chunk)) * layer.chunk
 
 
+def _is_ready(x: Tensor) -> bool:
+    return x.is_contiguous() and x.data_ptr() % 16 == 0
+
+
+def _made_ready(x: Tensor) -> Tensor:
+    return x if _is_ready(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def _plan(
+    tensors: tuple[Any, ...],
+    tf32: bool,
+    chunk_size: int | None = None,
+    segments: int | None = None,
+    threads: int | None = None,
+) -> Run:
+    given = {name: x for name, x in zip(TENSORS, tensors, strict=True) if x is not None}
+    check_layer(given)
+    layer, v = _layer(given, tf32, chunk_size, threads), given["v"]
+    shape = tuple(v.shape)
+    if 0 in shape:
+        return lambda q, *_: q.new_empty(shape)
+
+    ready = [x for x in given.values() if _is_ready(x)]
+    length = _segment_length(layer, v, v.nbytes + sum(x.nbytes for x in ready), segments)
+    sequences, borders = shape[0] * layer.heads, (shape[1] - 1) // length
+    states_shape = sequences * borders or 1, *layer.state_shape
+    totals_shape = states_shape[0], layer.channels // 2 + 4
+    find_outputs = _compiled(layer, "outputs")
+    if borders:
+        find_states, scan = _compiled(layer, "states"), _compiled(layer, "scan")
+
+    def run(*tensors: Any) -> Tensor:
+        q = tensors[0]
+        out, states, totals = (
+            q.new_empty(shape),
+            q.new_empty(states_shape),
+            q.new_empty(totals_shape, dtype=torch.float32),
+        )
+        arguments = (*IN_KERNEL_ORDER(tensors), states, totals, out, borders, length)
+        if borders:
+            find_states(*arguments)
+            scan(states, totals, sequences, borders)
+        find_outputs(*arguments)
+        return out
+
+    return run if len(ready) == len(given) else after(_made_ready, run)
+
+
+def plan(*arguments: Any) -> Run:
+    """`mamba3_mimo` for tensors laid out as these are. It takes that function's arguments, in their order."""
+    return _plan(arguments[: len(TENSORS)], *arguments[len(TENSORS) :])
+
+
+_planned = planned(plan)
+
+
 def mamba3_mimo(
     q: Tensor,
     k: Tensor,
@@ -90,30 +151,22 @@ def mamba3_mimo(
     segments: int | None = None,
     threads: int | None = None,
 ) -> Tensor:
-    """y [B,S,H,P], with pairwise rotation; docs/mamba3_mimo.md has the shapes and the recurrence.
+    """Mamba-3's MIMO layer, with pairwise rotation. docs/mamba3_mimo.md has the recurrence and the knobs.
 
-    fp32 inputs get fp32 products, unless `tf32` lets them use the tensor cores. An input that is not contiguous is
-    copied first.
+    An input that is not contiguous is copied first.
+
+    Args:
+        q, k: [B,S,R,G,N], bf16, fp16 or fp32. G divides H.
+        v, z: [B,S,H,P], in q's dtype. Without z and mimo_z there is no gate.
+        q_bias, k_bias: [H,R,N]. These, the mimo weights and D share one of the three dtypes.
+        mimo_v, mimo_o, mimo_z: [H,R,P].
+        angles: fp32 [B,S,H,N/2] or [B,S,H,N/4].
+        adt, dt, trap: fp32 [B,H,S].
+        D: [H]. Without it there is no skip.
+        tf32: lets fp32 inputs use the tensor cores.
+
+    Returns:
+        y [B,S,H,P], in q's dtype.
     """
-    named = {"q": q, "k": k, "v": v, "z": z, "q_bias": q_bias, "k_bias": k_bias, "mimo_v": mimo_v, "mimo_z": mimo_z}
-    named |= {"mimo_o": mimo_o, "D": D, "angles": angles, "adt": adt, "dt": dt, "trap": trap}
-    given = {name: x for name, x in named.items() if x is not None}
-    check_layer(given)
-    layer = _layer(given, tf32, chunk_size, threads)
-    out = v.new_empty(v.shape)
-    if out.numel() == 0:
-        return out
-
-    ready = {name: x for name, x in given.items() if x.is_contiguous() and x.data_ptr() % 16 == 0}
-    length = _segment_length(layer, v, out.nbytes + sum(x.nbytes for x in ready.values()), segments)
-    ready |= {name: x.clone(memory_format=torch.contiguous_format) for name, x in given.items() if name not in ready}
-    sequences, borders = v.shape[0] * layer.heads, (v.shape[1] - 1) // length
-    states = v.new_empty(sequences * borders or 1, *layer.state_shape)
-    totals = dt.new_empty(len(states), layer.channels // 2 + 4)
-    arguments = (*map(ready.get, named), states, totals, out, borders, length)
-    with torch.cuda.device(v.device):
-        if borders:
-            _compiled(layer, "states")(*arguments)
-            _compiled(layer, "scan")(states, totals, sequences, borders)
-        _compiled(layer, "outputs")(*arguments)
-    return out
+    tensors = q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D
+    return _planned(tensors, tf32, chunk_size, segments, threads)

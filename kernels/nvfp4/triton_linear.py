@@ -51,7 +51,15 @@ def _decode(
 
 
 def decode(codes: Tensor, scales: Tensor) -> Tensor:
-    """code · block scale as bf16 [M,K], from uint8 codes [M,K/2] and scales in the 128×4 layout."""
+    """Each code times its block's scale, which is exact in bf16.
+
+    Args:
+        codes: uint8 [M,K/2], with 16 dividing K.
+        scales: uint8 [128·⌈M/128⌉, 4·⌈K/64⌉], in the 128×4 layout.
+
+    Returns:
+        bf16 [M,K].
+    """
     if codes.ndim != 2 or codes.shape[1] % 8:
         raise ValueError(f"expected codes [M,K/2] with 16 dividing K; got {list(codes.shape)}")
     m, k = len(codes), 2 * codes.shape[1]
@@ -67,7 +75,16 @@ def decode(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def linear(x_codes: Tensor, x_scales: Tensor, w_codes: Tensor, w_scales: Tensor, alpha: float) -> Tensor:
-    """bf16 [M,N] of alpha · x · wᵀ, where alpha is one over the product of the two global scales."""
+    """alpha · x · wᵀ, for operands that `quantize` made.
+
+    Args:
+        x_codes, w_codes: uint8 [M,K/2] and [N,K/2].
+        x_scales, w_scales: their uint8 block scales, in the 128×4 layout.
+        alpha: one over the product of the two global scales.
+
+    Returns:
+        bf16 [M,N].
+    """
     if x_codes.shape[1:] != w_codes.shape[1:]:
         raise ValueError(f"x and w must have one K; their codes are {list(x_codes.shape)} and {list(w_codes.shape)}")
     return scaled_product(decode(x_codes, x_scales), decode(w_codes, w_scales), float(alpha))

@@ -84,9 +84,14 @@ def _quantize(
 def quantize(
     x: Tensor, global_scale: Tensor, *, rows: int = 32, blocks: int = 8, warps: int = 4
 ) -> tuple[Tensor, Tensor]:
-    """x [M,K] to uint8 codes [M,K/2] and block scales in the 128×4 layout, under a positive fp32 global scale.
+    """Quantise to NVFP4. An infinity saturates. A NaN gives its block the NaN scale and zero codes.
 
-    An infinity saturates. A NaN gives its block the NaN scale and zero codes.
+    Args:
+        x: [M,K], bf16 or fp16, with 16 dividing K.
+        global_scale: one positive fp32 number, on x's device.
+
+    Returns:
+        uint8 codes [M,K/2], and uint8 block scales [128·⌈M/128⌉, 4·⌈K/64⌉] in the 128×4 layout.
     """
     if x.ndim != 2 or x.shape[1] % 16:
         raise ValueError(f"expected x [M,K] with 16 dividing K; got {list(x.shape)}")

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from runner.kernels.common.checks import expect
 from runner.kernels.common.layouts import power_of_two
-from runner.kernels.common.triton_tools import on_device_of
+from runner.kernels.common.plans import Run, planned
+from runner.kernels.common.triton_tools import Launcher
 
 
 @triton.jit
@@ -65,18 +66,17 @@ def _norm_and_rotate(
         tl.store(Out + (row.to(tl.int64) * H + head) * D + channels, out, (head < H) & exists)
 
 
-def qknorm_rope(
+def plan(
     x: Tensor,
     weight: Tensor,
     cos: Tensor,
     sin: Tensor,
-    eps: float = 1e-6,
-    *,
+    eps: float,
     block_h: int | None = None,
     passes: int = 2,
     warps: int = 2,
-) -> Tensor:
-    """n = rms(x) · weight for each head of x [B,L,H,D]; channels c and c + R/2 then rotate by cos and sin [L,R]."""
+) -> Run:
+    """`qknorm_rope` for tensors laid out as these are."""
     if x.ndim != 4 or cos.ndim != 2 or cos.shape[1] % 2 or cos.shape[1] > x.shape[3]:
         raise ValueError(
             f"expected x [B,L,H,D] and cos [L,R] with an even R ≤ D; got {list(x.shape)}, {list(cos.shape)}"
@@ -89,13 +89,46 @@ def qknorm_rope(
     programs = batch * tokens * triton.cdiv(heads, block_h * passes)
     if head_dim > 1024 or programs >= 2**31:
         raise NotImplementedError("takes head dims up to 1024, and fewer than 2^31 groups of heads")
-    out = x.new_empty(x.shape)
-    if out.numel():
-        with on_device_of(x):
-            _norm_and_rotate[(programs,)](
-                *(x, weight, cos, sin, out, x.stride(), weight.stride(0), cos.stride(), sin.stride(), tokens, eps),
-                *(heads, head_dim, half, math.gcd(half, 8, block_d), block_h, block_d, passes),
-                num_warps=warps,
-                enable_fp_fusion=True,
-            )
-    return out
+    shape = tuple(x.shape)
+    if 0 in shape:
+        return lambda x, *_: x.new_empty(shape)
+    launch = Launcher(
+        *(_norm_and_rotate, programs, x),
+        *(x.stride(), weight.stride(0), cos.stride(), sin.stride(), tokens, eps),
+        *(heads, head_dim, half, math.gcd(half, 8, block_d), block_h, block_d, passes),
+        num_warps=warps,
+    )
+
+    def run(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        out = x.new_empty(shape)
+        launch(x, weight, cos, sin, out)
+        return out
+
+    return run
+
+
+_planned = planned(plan)
+
+
+def qknorm_rope(
+    x: Tensor,
+    weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-6,
+    *,
+    block_h: int | None = None,
+    passes: int = 2,
+    warps: int = 2,
+) -> Tensor:
+    """n = rms(x) · weight for each head; channels c and c + R/2 of n then rotate, for c below R/2.
+
+    Args:
+        x: [B,L,H,D], bf16, fp16 or fp32, as are the others.
+        weight: [D].
+        cos, sin: [L,R], with an even R up to D.
+
+    Returns:
+        [B,L,H,D], in x's dtype.
+    """
+    return _planned((x, weight, cos, sin), eps, block_h, passes, warps)

@@ -167,8 +167,15 @@ def prepare(
 def sparse_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sizes: Tensor, *, stages: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """(out, lse) for q, k and v [B,H,n·E,D]. Tile i attends to the first sizes[j] keys of each tile j with mask[i,j].
+    """Block-sparse attention. Tile i attends to the first sizes[j] keys of each tile j with mask[i,j].
 
-    E is 64, 128 or 256. Padding must be finite. A row with no keys has out = 0 and lse = −∞.
+    Args:
+        q, k, v: [B,H,n·E,D], bf16 or fp16. A tile's E slots are 64, 128 or 256, and D is a multiple of 8 up to 128.
+            Padding must be finite.
+        mask: bool [B,H,n,n].
+        sizes: int32 [n], the real tokens at the front of each tile.
+
+    Returns:
+        out, like q, and lse, fp32 [B,H,n·E]. A row with no keys has out = 0 and lse = −∞.
     """
     return prepare(q, k, v, mask, sizes, stages=stages)(q, k, v)

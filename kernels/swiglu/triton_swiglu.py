@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from runner.kernels.common.checks import expect
-from runner.kernels.common.triton_tools import on_device_of
+from runner.kernels.common.plans import Run, after, planned
+from runner.kernels.common.triton_tools import Launcher
 
 
 @triton.jit
@@ -21,19 +22,43 @@ def _swiglu(
     tl.store(Out + row.to(tl.int64) * F + columns, value * gate * tl.sigmoid(gate), columns < F)
 
 
-def swiglu(x: Tensor, *, block: int = 1024, warps: int = 4) -> Tensor:
-    """x[..., :F] · silu(x[..., F:]), for x [..., 2F]. Beyond three axes, the leading ones are flattened first."""
+def plan(x: Tensor, block: int = 1024, warps: int = 4) -> Run:
+    """`swiglu` for tensors laid out as this one is."""
     if x.ndim == 0 or x.shape[-1] % 2:
         raise ValueError(f"expected x [..., 2F]; got {list(x.shape)}")
     expect(x)
-    out = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
-    if out.numel():
-        rows = x[None, None].flatten(0, -3)
-        programs = rows.shape[0] * rows.shape[1] * triton.cdiv(out.shape[-1], block)
-        if programs >= 2**31:
-            raise NotImplementedError("takes fewer than 2^31 pieces of rows")
-        with on_device_of(x):
-            _swiglu[(programs,)](
-                rows, out, rows.stride(), rows.shape[1], out.shape[-1], block, num_warps=warps, enable_fp_fusion=True
-            )
-    return out
+    shape = (*x.shape[:-1], x.shape[-1] // 2)
+    if 0 in shape:
+        return lambda x: x.new_empty(shape)
+    rows = _as_rows(x)
+    programs = rows.shape[0] * rows.shape[1] * triton.cdiv(shape[-1], block)
+    if programs >= 2**31:
+        raise NotImplementedError("takes fewer than 2^31 pieces of rows")
+    launch = Launcher(_swiglu, programs, x, rows.stride(), rows.shape[1], shape[-1], block, num_warps=warps)
+
+    def run(x: Tensor) -> Tensor:
+        out = x.new_empty(shape)
+        launch(x, out)
+        return out
+
+    return after(_as_rows, run) if x.ndim > 3 and not x.is_contiguous() else run
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    """With three axes. That may take a copy if there are more."""
+    return x[None, None].flatten(0, -3)
+
+
+_planned = planned(plan)
+
+
+def swiglu(x: Tensor, *, block: int = 1024, warps: int = 4) -> Tensor:
+    """x[..., :F] · silu(x[..., F:]).
+
+    Args:
+        x: [..., 2F], bf16, fp16 or fp32. Beyond three axes, the leading ones are flattened first.
+
+    Returns:
+        [..., F], in x's dtype.
+    """
+    return _planned((x,), block, warps)

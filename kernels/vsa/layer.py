@@ -4,6 +4,7 @@ The attention kernel gathers its queries, adds the gated branch, and writes pack
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.profiler import record_function
 
@@ -11,7 +12,9 @@ from runner.kernels.sparse_attention import triton_forward, triton_index, triton
 from runner.kernels.sparse_attention.checks import check_heads
 from runner.kernels.vsa.triton_pool import pool
 from runner.kernels.vsa.triton_select import select
-from runner.references.video_tiles import Layout, geometry
+from runner.references.video_tiles import Geometry, Layout, geometry
+
+CAPTURED: dict[int, Geometry] = {}  # a CUDA graph reads these long after `geometry` may have dropped them
 
 
 def _kernel(language: str) -> tuple[Callable[..., Any], Callable[..., None]]:
@@ -35,9 +38,16 @@ def vsa(
     stages: int | None = None,
     language: str = "triton",
 ) -> Tensor:
-    """q, k, v, gate and the result are [B,L,H,D], in the order that `layout` describes.
+    """A layer of video sparse attention: pooling, choosing tiles, attending, and the gated coarse branch.
 
-    `language` is the attention kernel's: triton, or cute, which is faster and needs Hopper.
+    Args:
+        q, k, v, gate: [B,L,H,D], bf16 or fp16, in the order that `layout` describes. D is a multiple of 8 up to 128.
+        layout: the prefix segments, the video and the shape of a tile.
+        sparsity: the share of the video's tiles that a video tile leaves out.
+        language: the attention kernel's: triton, or cute, which is faster and needs Hopper.
+
+    Returns:
+        [B,L,H,D], in q's dtype.
     """
     build_index, attend = _kernel(language)
     check_heads(q, k=k, v=v, gate=gate)
@@ -49,6 +59,8 @@ def vsa(
     if q.numel() == 0:
         return q.new_empty(q.shape)
     tiling = geometry(layout, q.device)
+    if q.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        CAPTURED[id(tiling)] = tiling
     with record_function("pool"):
         keys, values = (q.new_empty(batch, heads, len(tiling.source), head_dim) for _ in range(2))
         pooled_q, pooled_k, pooled_v = pool(q, tiling), pool(k, tiling, keys), pool(v, tiling, values)

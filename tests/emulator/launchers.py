@@ -89,21 +89,25 @@ def _nvrtc_ptx(source, macros):
 
 @contextlib.contextmanager
 def nvrtc_launches(module):
-    """For a module whose `forward` takes every tensor that its kernel touches."""
-    forward, tensors = module.forward, []
+    """For a module whose `plan` gives a function of every tensor that its kernel touches."""
+    plan, tensors = module.plan, []
 
-    def remembering(*args):
-        tensors[:] = [x for x in args if x is not None]
-        forward(*args)
+    def remembering(*planned_with):
+        run = plan(*planned_with)
 
-    def argument(item):
-        if not hasattr(item, "box"):
-            return bytes(item)
-        x = item.tensor
-        return _map(x, x.shape, [*tma_strides(x), 1], item.box, 128)
+        def call(*args):
+            tensors[:] = [x for x in args if x is not None]
+            run(*args)
 
-    def run(source, name, macros, arguments, *, blocks, threads, shared_bytes, device):
-        launch(_nvrtc_ptx(source, macros), name, [blocks], threads, shared_bytes, [*map(argument, arguments)], tensors)
+        return call
 
-    with mock.patch.multiple(module, launch=run, forward=remembering), as_hopper():
+    def launcher(source, name, macros, tiles, *, blocks, threads, shared_bytes, device):
+        def run(addresses, struct):
+            assert list(addresses) == [x.data_ptr() for x, _ in tiles]
+            maps = [_map(x, x.shape, [*tma_strides(x), 1], box, 128) for x, box in tiles]
+            launch(_nvrtc_ptx(source, macros), name, [blocks], threads, shared_bytes, [*maps, bytes(struct)], tensors)
+
+        return run
+
+    with mock.patch.multiple(module, launcher=launcher, plan=remembering), as_hopper():
         yield

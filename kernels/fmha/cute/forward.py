@@ -11,11 +11,12 @@ from torch import Tensor
 from runner.kernels.common import cute_tools
 from runner.kernels.common.cute_tools import ELEMENTS
 from runner.kernels.common.devices import expect_hopper
-from runner.kernels.common.layouts import for_tma, power_of_two
+from runner.kernels.common.layouts import for_tma, power_of_two, tma_can_read, tma_strides
+from runner.kernels.common.plans import Run, after, planned
 from runner.kernels.common.sm90.tiling import ROWS, Tiling
-from runner.kernels.fmha.checks import check_arguments
+from runner.kernels.fmha.checks import check_arguments, new_outputs
 from runner.kernels.fmha.cute import kernel
-from runner.kernels.fmha.cute.schedule import plan
+from runner.kernels.fmha.cute.schedule import make_schedule
 from runner.kernels.fmha.cute.tiling import choose
 
 
@@ -35,22 +36,87 @@ def _check(q: Tensor, k: Tensor, v: Tensor, splits: int | None) -> None:
     expect_hopper(q)
 
 
-def _launch(
-    q: Tensor, k: Tensor, v: Tensor, outputs: list[Tensor], causal: bool, splits: int | None, knobs: dict[str, Any]
-) -> None:
+def _plan_launch(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, normalize: bool, splits: int | None, *knobs: Any
+) -> Run:
+    """Gives a function of q, k, v and the outputs."""
     (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, value_dim) = q.shape, v.shape
-    group, rows = heads // kv_heads, batch * heads * q_len
-    is_short, is_raw = power_of_two(group) * q_len <= ROWS, len(outputs) > 2
-    tiling = choose(head_dim, value_dim, group, is_short, exact_max=is_raw, **knobs)
-    processors = torch.cuda.get_device_properties(q.device).multi_processor_count
-    sizes = plan(tiling, (batch, kv_heads, group, q_len, kv_len), causal, processors, splits)
+    group, rows, device = heads // kv_heads, batch * heads * q_len, q.device
+    tiling = choose(head_dim, value_dim, group, power_of_two(group) * q_len <= ROWS, *knobs, exact_max=not normalize)
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    sizes = make_schedule(tiling, (batch, kv_heads, group, q_len, kv_len), causal, processors, splits)
     if sizes.items >= 2**30:
         raise NotImplementedError("these knobs cut the work into too many pieces")
-    partials = [q.new_empty(sizes.splits, rows, n, dtype=torch.float32) for n in (value_dim, 2) if sizes.splits > 1]
-    addresses = [*(x.data_ptr() for x in outputs), 0][:3] + ([x.data_ptr() for x in partials] or [0, 0])
     blocks = tiling.cluster_size * min(sizes.items, processors // tiling.cluster_size)
-    arguments = *map(cute_tools.operand, (q, k, v)), (*addresses, rows), sizes, blocks
-    _compiled(tiling, q.dtype)(*arguments, cute_tools.current_stream(q))
+    partial_rows = sizes.splits * rows if sizes.splits > 1 else 0
+    q_strides, k_strides, v_strides = map(tma_strides, (q, k, v))
+    compiled = _compiled(tiling, q.dtype)
+
+    def launch(q: Tensor, k: Tensor, v: Tensor, out: Tensor, first: Tensor, row_sum: Tensor | None = None) -> None:
+        partial = statistics = 0
+        if partial_rows:
+            scratch = first.new_empty(partial_rows * (value_dim + 2))
+            partial = scratch.data_ptr()
+            statistics = partial + 4 * partial_rows * value_dim
+        compiled(
+            (q.data_ptr(), *q_strides),
+            (k.data_ptr(), *k_strides),
+            (v.data_ptr(), *v_strides),
+            (out.data_ptr(), first.data_ptr(), 0 if row_sum is None else row_sum.data_ptr(), partial, statistics, rows),
+            sizes,
+            blocks,
+            cute_tools.current_stream(device),
+        )
+
+    return launch
+
+
+def _head_by_head(launch: Run) -> Run:
+    def launch_each(q: Tensor, k: Tensor, v: Tensor, *outputs: Tensor) -> None:
+        for item, head in itertools.product(*map(range, q.shape[:2])):
+            shared = head * k.shape[1] // q.shape[1]
+            launch(q[item, head], k[item, shared], v[item, shared], *(x[item, head] for x in outputs))
+
+    return launch_each
+
+
+def _no_keys(q: Tensor, k: Tensor, v: Tensor, *outputs: Tensor) -> None:
+    for x, value in zip(outputs, (0, -torch.inf, 0), strict=False):
+        x.fill_(value)
+
+
+def plan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    normalize: bool,
+    per_head: bool = False,
+    splits: int | None = None,
+    *knobs: Any,
+) -> Run:
+    """`attention` for tensors laid out as these are. `knobs` are those of `choose`, in its order."""
+    _check(q, k, v, splits)
+    launch: Run
+    if not q.numel() or not k.shape[2]:
+        launch = _no_keys
+    elif not all(map(tma_can_read, (q, k, v))):
+        return after(for_tma, plan(for_tma(q), for_tma(k), for_tma(v), causal, normalize, per_head, splits, *knobs))
+    elif per_head:
+        launch = _head_by_head(_plan_launch(q[:1, :1], k[:1, :1], v[:1, :1], causal, normalize, splits, *knobs))
+    else:
+        launch = _plan_launch(q, k, v, causal, normalize, splits, *knobs)
+    shape = (*q.shape[:3], v.shape[3])
+
+    def run(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        outputs = new_outputs(q, shape, normalize)
+        launch(q, k, v, *outputs)
+        return outputs
+
+    return run
+
+
+_attention = planned(plan)
 
 
 def attention(
@@ -68,22 +134,19 @@ def attention(
     block_n: int | None = None,
     stages: int | None = None,
 ) -> tuple[Tensor, ...]:
-    """(out, lse) for q [B,H,T,D], k [B,Hkv,S,D] and v [B,Hkv,S,Dv], or (out, row_max, row_sum) if not normalised.
+    """Attention on Hopper, on the current stream. docs/fmha.md gives the keyword-only knobs.
 
-    It runs on the current stream. An input that TMA cannot read is copied first. docs/fmha.md gives the knobs.
+    D and Dv are multiples of 8, up to 512. An input that TMA cannot read is copied first.
+
+    Args:
+        q: [B,H,T,D], bf16 or fp16.
+        k: [B,Hkv,S,D], in q's dtype. Hkv divides H.
+        v: [B,Hkv,S,Dv], in q's dtype.
+        causal: row i sees keys 0 to i + S − T, so the last query sees them all.
+        normalize: whether to divide by each row's sum of weights.
+
+    Returns:
+        (out, lse), or (out, row_max, row_sum) if not normalised. `out` is [B,H,T,Dv] in q's dtype. The statistics are
+        fp32 [B,H,T], in natural logarithms.
     """
-    _check(q, k, v, splits)
-    out = q.new_empty(*q.shape[:3], v.shape[3])
-    outputs = [out, *(q.new_empty(q.shape[:3], dtype=torch.float32) for _ in range(1 if normalize else 2))]
-    if not out.numel() or not k.shape[2]:
-        return tuple(x.fill_(value) for x, value in zip(outputs, (0, -torch.inf, 0), strict=False))
-    q, k, v = map(for_tma, (q, k, v))
-    knobs = {"p_path": p_path, "pv_width": pv_width, "warpgroups": warpgroups, "block_n": block_n, "stages": stages}
-    with torch.cuda.device(q.device):
-        if not per_head:
-            _launch(q, k, v, outputs, causal, splits, knobs)
-            return tuple(outputs)
-        for item, head in itertools.product(*map(range, q.shape[:2])):
-            own, shared = ((slice(item, item + 1), slice(n, n + 1)) for n in (head, head * k.shape[1] // q.shape[1]))
-            _launch(q[own], k[shared], v[shared], [x[own] for x in outputs], causal, splits, knobs)
-    return tuple(outputs)
+    return _attention((q, k, v), causal, normalize, per_head, splits, p_path, pv_width, warpgroups, block_n, stages)

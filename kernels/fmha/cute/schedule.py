@@ -43,7 +43,7 @@ class WorkTile(NamedTuple):
     only_warpgroup: Int32 = -1  # in a tail item, the one warpgroup that works
 
 
-def plan(tiling: Tiling, dims: tuple[int, ...], causal: bool, processors: int, splits: int | None) -> Sizes:
+def make_schedule(tiling: Tiling, dims: tuple[int, ...], causal: bool, processors: int, splits: int | None) -> Sizes:
     """`dims` are B, Hkv, H / Hkv, T and S. Keys are split only where most SMs would have nothing to do.
 
     Where the last round would leave most of them idle, it becomes a tail of items with one unit each.

@@ -1,0 +1,50 @@
+"""Doing a call's host work once for each layout of its inputs.
+
+Checking arguments, choosing tiles and finding the compiled kernel take longer than a small kernel runs. So a kernel's
+host code is a `plan(*tensors, *options)`, which does all that and returns a `run(*tensors)` that only allocates and
+launches. A plan may look at shapes, strides, dtypes, devices and 16-byte alignment, and never at values. `run` must not
+hold on to the tensors that were planned with.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Run = Callable[..., Any]
+MOST_PLANS = 1024  # of one kernel; a decoding loop meets a new length at every step
+
+
+def planned(plan: Callable[..., Run]) -> Run:
+    """A function of `(tensors, *options)` that keeps its plans, and runs on the device of the first tensor."""
+    runs: dict[tuple[Any, ...], Run] = {}
+
+    def call(tensors: Sequence[Any], *options: Any) -> Any:
+        device = tensors[0].device
+        if torch.compiler.is_compiling() or device.type != "cuda":  # no launch here is worth shortening
+            return plan(*tensors, *options)(*tensors)
+        if device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return call(tensors, *options)
+        layouts = [
+            x if x is None else (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() & 15, x.requires_grad)
+            for x in tensors
+        ]
+        key = torch.is_grad_enabled(), options, *map(type, options), *layouts
+        try:
+            run = runs.get(key)
+        except TypeError:  # an option that cannot be hashed, which the plan will refuse in its own words
+            return plan(*tensors, *options)(*tensors)
+        if run is None:
+            if len(runs) >= MOST_PLANS:
+                runs.clear()
+            run = runs[key] = plan(*tensors, *options)
+        return run(*tensors)
+
+    return call
+
+
+def after(prepare: Callable[[Tensor], Tensor], run: Run) -> Run:
+    """`run`, on tensors that have each been through `prepare`."""
+    return lambda *tensors: run(*(x if x is None else prepare(x) for x in tensors))

@@ -1,0 +1,164 @@
+"""`runner.ops`: the ops' contract with PyTorch, the choice of a language, and the plans that calls reuse."""
+
+import gc
+import subprocess
+import sys
+import threading
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from harness import ROOT
+from hopper import interpret, needs_triton
+from ops_cases import BF16, INPUTS, assert_same, check_op
+from torch.utils._pytree import tree_leaves
+
+from runner import ops
+from runner.kernels.common import devices, library, plans
+from runner.references import dsa_index, fmha
+
+CPU = torch.device("cpu")
+FORWARD_ONLY = [name for name in INPUTS if name not in ("index_scores", "nvfp4_decode", "nvfp4_linear")]
+
+
+def test_every_function_is_exported_documented_and_tried_here():
+    assert sorted(ops.__all__) == ["Layout", *INPUTS]
+    page = (ROOT / "docs" / "ops.md").read_text()
+    assert all("Args:" in getattr(ops, name).__doc__ and f"`{name}`" in page for name in INPUTS)
+
+
+def test_importing_it_imports_no_kernel_language():
+    program = "import sys, runner.ops; print({'triton', 'cutlass', 'tilelang'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).strip() == "set()"
+
+
+@needs_triton
+def test_opcheck_and_fullgraph_interpreted():
+    assert "all right" in interpret("ops_cases.py")
+
+
+@pytest.mark.parametrize("name", FORWARD_ONLY)
+@pytest.mark.parametrize("where", ["cpu", "meta"])  # meta takes the path that torch.compile traces
+def test_asking_for_a_gradient_raises(name, where):
+    values = {key: x.to(where) if torch.is_tensor(x) else x for key, x in INPUTS[name](CPU).items()}
+    next(iter(values.values())).requires_grad_()
+    with pytest.raises(NotImplementedError, match=f"{name} has no backward"):
+        getattr(ops, name)(**values)
+
+
+def test_index_scores_has_no_backward_in_fp8():
+    values = {name: x.to("meta") for name, x in dsa_index.inputs(1, 5, 9, 2, 32, dsa_index.FP8, CPU).items()}
+    for name in ("weights", "k_scale"):
+        with pytest.raises(NotImplementedError, match="no backward"):
+            ops.index_scores(**values | {name: values[name].clone().requires_grad_()})
+
+
+@needs_triton
+@pytest.mark.parametrize("name", [name for name in INPUTS if name != "fp8_linear"])
+def test_a_cpu_tensor_is_refused_and_not_handed_to_pytorch(name):
+    with pytest.raises(NotImplementedError, match=r"needs CUDA tensors|Hopper GPU"):
+        getattr(ops, name)(**INPUTS[name](CPU))
+    with pytest.raises(ValueError, match="language must be"):
+        getattr(ops, name)(**INPUTS[name](CPU), language="rust")
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    """The languages that attention launches in, on what passes for Hopper."""
+    cute = pytest.importorskip("runner.kernels.fmha.cute.forward")
+    triton = pytest.importorskip("runner.kernels.fmha.triton_forward")
+    from emulator.launchers import as_hopper
+
+    launched = []
+    monkeypatch.setattr(cute, "_compiled", lambda *_: lambda *_: launched.append("cute"))
+    monkeypatch.setattr(triton, "Launcher", lambda *_, **__: lambda *_: launched.append("triton"))
+    monkeypatch.setattr(devices, "current_stream", lambda _: 0)
+    with as_hopper():
+        yield launched
+
+
+def test_the_fastest_language_that_takes_the_inputs_is_chosen(chosen):
+    for head_dim, dtype, language in (
+        (64, BF16, None),
+        (67, BF16, None),
+        (64, torch.float32, None),
+        (64, BF16, "triton"),
+    ):
+        ops.attention(**fmha.inputs(1, 1, 1, 8, 8, head_dim, dtype, CPU), language=language)
+    assert chosen == ["cute", "triton", "triton", "triton"]
+    with pytest.raises(NotImplementedError, match=r"cute: takes bf16 and fp16"):
+        ops.attention(**fmha.inputs(1, 1, 1, 8, 8, 64, torch.float32, CPU), language="cute")
+    with pytest.raises(ValueError, match="Hkv dividing H"):
+        ops.attention(**fmha.inputs(1, 3, 2, 8, 8, 64, BF16, CPU))
+
+
+def test_a_language_that_is_not_installed_is_passed_over_unless_it_is_forced(chosen):
+    x, candidates = torch.ones(1), {"cute": library.plan_in("absent:plan"), "triton": lambda x: "triton's plan"}
+    assert library.first_that_takes("op", candidates, None, x) == "triton's plan"
+    with pytest.raises(NotImplementedError, match="absent, which is not installed"):
+        library.first_that_takes("op", candidates, "cute", x)
+
+
+def test_a_rocm_device_is_not_hopper(chosen, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    values = fmha.inputs(1, 1, 1, 8, 8, 64, BF16, CPU)
+    ops.attention(**values)
+    assert chosen == ["triton"] and not devices.is_hopper(values["q"])
+
+
+def test_a_plan_serves_only_the_layout_and_options_that_it_was_made_for(monkeypatch):
+    made = []
+    call = plans.planned(lambda x, option: made.append(option) or torch.neg)
+    x = torch.ones(8, 16)
+    calls = [(x, 1), (x, True), (x, 2), (x[:4], 1), (x.T.contiguous().T, 1), (x.int(), 1)]
+    calls += [(torch.ones(129)[1:].view(8, 16), 1), (x.clone().requires_grad_(), 1)]
+    with mock.patch("torch.Tensor.device", torch.device("cuda", 0)), mock.patch("torch.cuda.current_device", int):
+        for tensor, option in calls * 2:
+            call((tensor,), option)
+        assert call((2 * x,), 1).sum() == -256 and len(made) == len(calls)
+        monkeypatch.setattr(plans, "MOST_PLANS", 2)
+        call((x,), 3), call((x,), 1), call((x,), [1])
+        assert made[len(calls) :] == [3, 1, [1]]
+
+
+CALLS = [(name, None) for name in INPUTS]
+CALLS += [(name, "triton") for name in ("attention", "index_scores", "sparse_attention", "vsa")]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "language"), CALLS)
+def test_on_a_gpu(hopper, name, language):
+    function, values = getattr(ops, name), INPUTS[name](hopper) | {"language": language}
+    first_result = function(**values)
+    assert_same(
+        function(**{key: x.clone() if torch.is_tensor(x) else x for key, x in values.items()}), first_result
+    )  # by the plan, at other addresses
+
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function(**values)))
+    thread.start(), thread.join()
+    assert_same(results[0], first_result)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = function(**values)
+    for key, x in INPUTS[name](hopper).items():
+        if torch.is_tensor(x):
+            values[key].copy_(x)
+    graph.replay()
+    assert_same(captured, function(**values))
+    assert not torch.equal(tree_leaves(captured)[0], tree_leaves(first_result)[0])
+    check_op(name, values, "inductor")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "language"), CALLS)
+def test_a_plan_keeps_no_tensor_alive(hopper, name, language):
+    with torch.no_grad():  # which no other test has planned under
+        values = INPUTS[name](hopper)
+        getattr(ops, name)(**values, language=language)
+    references = [weakref.ref(x) for x in values.values() if torch.is_tensor(x)]
+    del values
+    gc.collect()
+    assert not any(reference() is not None for reference in references)
