@@ -84,5 +84,5 @@ def residual_cost(batch: int, tokens: int, hidden: int, dtype: torch.dtype, norm
 
 
 def chain_cost(batch: int, tokens: int, hidden: int, dtype: torch.dtype) -> dict[str, float]:
-    """The sum of the three steps: in a real block, attention and the FFN lie between them."""
-    return {"bytes": 9 * batch * tokens * hidden * dtype.itemsize}
+    """x and branch are read once, and three outputs written."""
+    return {"bytes": 5 * batch * tokens * hidden * dtype.itemsize}
