@@ -1,70 +1,94 @@
-"""Each of our kernels once on ragged, unpadded inputs. Run it under compute-sanitizer:
+"""Each of our kernels on ragged, unpadded inputs. Run it under compute-sanitizer:
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no python benchmarks/sanitize.py
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no python benchmarks/sanitize.py [PART ...]
 
-Without torch's cache every tensor is an allocation of its own, so an access just past one is seen. The API
-errors that are left out come from cuda-bindings asking the driver which functions it has.
+With no part named, all run. Without torch's cache every tensor is an allocation of its own, so an access just past one
+is seen. The API errors that are left out come from cuda-bindings asking the driver which functions it has.
 """
+
+import argparse
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from runner.kernels.dsa_index.scores import index_scores
-from runner.kernels.fmha.cute.forward import attention as cute_attention
-from runner.kernels.fmha.triton_forward import attention
-from runner.kernels.fp4_attention.triton_forward import fp4_attention
+from runner import ops
 from runner.kernels.mamba3_mimo.checks import SCHEDULE
-from runner.kernels.mamba3_mimo.tilelang_forward import mamba3_mimo
-from runner.kernels.modulate.triton_rows import chain
-from runner.kernels.nvfp4.triton_linear import decode
-from runner.kernels.nvfp4.triton_quantize import quantize
-from runner.kernels.qknorm_rope.triton_rope import qknorm_rope
-from runner.kernels.sparse_attention.cute.forward import sparse_attention as cute_sparse_attention
-from runner.kernels.sparse_attention.triton_forward import sparse_attention
-from runner.kernels.swiglu.triton_swiglu import swiglu
-from runner.kernels.vsa.layer import vsa
-from runner.references import dsa_index, fmha, modulate
-from runner.references import mamba3_mimo as mamba
-from runner.references import qknorm_rope as rope
-from runner.references import sparse_attention as sparse
-from runner.references import vsa as video
+from runner.references import dsa_index, fmha, mamba3_mimo, modulate, qknorm_rope, sparse_attention, vsa
 
 BF16, GPU = torch.bfloat16, torch.device("cuda")
+VIDEOS = [(2, [70, 9], 5, 6, 7, tile, 2, 48, BF16, GPU) for tile in (64, 256)]
 
-for head_dim, causal in ((128, True), (512, False), (67, True)):
-    attention(*fmha.inputs(2, 4, 2, 77, 203, head_dim, BF16, GPU).values(), causal)
-for head_dim, q_len, p_path in ((64, 77, "shared"), (128, 1, None), (200, 77, None), (512, 77, None)):
-    for splits in (1, 3):
-        cute_attention(
-            *fmha.inputs(2, 6, 2, q_len, 403, head_dim, BF16, GPU).values(), True, splits=splits, p_path=p_path
-        )
-cute_attention(*fmha.inputs(2, 6, 2, 77, 403, 128, BF16, GPU).values(), normalize=False, splits=1)
 
-for tile in (64, 256):
-    sizes = (2, [70, 9], 5, 6, 7, tile, 2, 48, BF16, GPU)
-    tiled = sparse.inputs(*sizes)
-    sparse_attention(**tiled)
-    fp4_attention(**tiled, smooth_q="block")
-    cute_sparse_attention(**tiled)
-    for language in ("triton", "cute"):
-        vsa(**video.inputs(*sizes), language=language)
-fp4_attention(*fmha.inputs(2, 2, 2, 203, 203, 128, BF16, GPU).values())
+def attend(function: Callable[..., Any], values: dict[str, Any], **keywords: Any) -> None:
+    """With usual scores, and then with huge ones, which take other paths."""
+    function(**values, **keywords)
+    function(**values | {name: 3000 * values[name] for name in "qk"}, **keywords)
 
-layer = mamba.inputs(2, 141, 4, 2, 64, 36, 3, 4, GPU)
-mamba3_mimo(**{name: x if name in SCHEDULE else x.to(BF16) for name, x in layer.items()})
 
-for heads, dtype, ranges in ((3, BF16, "none"), (8, BF16, "packed"), (64, dsa_index.FP8, "causal")):
-    index_scores(**dsa_index.inputs(2, 267, 333, heads, 48, dtype, GPU, ranges))
-values = dsa_index.inputs(2, 67, 141, 3, 48, BF16, GPU, "packed")
-values["q"].requires_grad_()
-index_scores(**values, language="triton").backward(torch.randn(2, 67, 141, device=GPU))
+def dense_triton() -> None:
+    for head_dim, causal in ((128, True), (512, False), (67, True)):
+        attend(ops.attention, fmha.inputs(2, 4, 2, 77, 203, head_dim, BF16, GPU), causal=causal, language="triton")
 
-x, branch, index, weights, tables = modulate.chain_inputs(2, 37, 1096, 3, BF16, GPU).values()
-index[:3] = torch.tensor([-1, 3, 2**40])
-chain(x, branch, index, weights, tables)
-swiglu(x)
-x, weight, cos, sin = rope.inputs(2, 37, 5, 128, 96, BF16, GPU).values()
-qknorm_rope(x, weight, cos, sin)
-decode(*quantize(torch.randn(141, 208, dtype=BF16, device=GPU), torch.ones(1, device=GPU)))
 
-torch.cuda.synchronize()
-print("every kernel ran")
+def dense_cute() -> None:
+    from runner.kernels.fmha.cute.forward import attention
+
+    for head_dim, q_len, p_path in ((64, 77, "shared"), (128, 1, None), (200, 77, None), (512, 77, None)):
+        for splits in (1, 3):
+            values = fmha.inputs(2, 6, 2, q_len, 403, head_dim, BF16, GPU)
+            attend(attention, values, causal=True, splits=splits, p_path=p_path)
+    attend(attention, fmha.inputs(2, 6, 2, 77, 403, 128, BF16, GPU), normalize=False, splits=1)
+
+
+def sparse() -> None:
+    for sizes in VIDEOS:
+        for language in ("triton", "cute"):
+            attend(ops.sparse_attention, sparse_attention.inputs(*sizes), language=language)
+            attend(ops.vsa, vsa.inputs(*sizes), language=language)
+
+
+def fp4() -> None:
+    for sizes in VIDEOS:
+        attend(ops.fp4_attention, sparse_attention.inputs(*sizes), smooth_q="block")
+    attend(ops.fp4_attention, fmha.inputs(2, 2, 2, 203, 203, 128, BF16, GPU))
+
+
+def mamba() -> None:
+    layer = mamba3_mimo.inputs(2, 141, 4, 2, 64, 36, 3, 4, GPU)
+    ops.mamba3_mimo(**{name: x if name in SCHEDULE else x.to(BF16) for name, x in layer.items()})
+
+
+def dsa() -> None:
+    for heads, dtype, ranges in ((3, BF16, "none"), (8, BF16, "packed"), (64, dsa_index.FP8, "causal")):
+        ops.index_scores(**dsa_index.inputs(2, 267, 333, heads, 48, dtype, GPU, ranges), language="cuda")
+    values = dsa_index.inputs(2, 67, 141, 3, 48, BF16, GPU, "packed")
+    values["q"].requires_grad_()
+    ops.index_scores(**values, language="triton").backward(torch.randn(2, 67, 141, device=GPU))
+
+
+def fusions() -> None:
+    x, branch, index, weights, tables = modulate.chain_inputs(2, 37, 1096, 3, BF16, GPU).values()
+    index[:3] = torch.tensor([-1, 3, 2**40])
+    for _ in range(2):  # the second call launches by its plan
+        ops.modulate_chain(x, branch, index, weights, tables)
+        ops.rmsnorm_modulate(x, index, weights[1], tables[4], tables[5])
+        ops.residual_modulate(x, branch, index, tables[5], weights[1], tables[4], tables[3])
+        ops.residual_modulate(x, branch, index, tables[5])
+        ops.swiglu(x)
+        ops.qknorm_rope(**qknorm_rope.inputs(2, 37, 5, 128, 96, BF16, GPU))
+    ops.nvfp4_decode(*ops.nvfp4_quantize(torch.randn(141, 208, dtype=BF16, device=GPU), torch.ones(1, device=GPU)))
+
+
+PARTS = {part.__name__: part for part in (dense_triton, dense_cute, sparse, fp4, mamba, dsa, fusions)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Run our kernels, for compute-sanitizer to watch.")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    names = parser.parse_args().parts or list(PARTS)
+    if unknown := [name for name in names if name not in PARTS]:
+        parser.error(f"{unknown[0]} is not a part; they are {', '.join(PARTS)}")
+    for name in names:
+        PARTS[name]()
+        torch.cuda.synchronize()
+        print(f"{name}: every kernel ran")
