@@ -54,6 +54,8 @@ def _missing_software(backend: Tree, facts: Tree, search_path: tuple[str, ...]) 
 
 def why_unsupported(backend: Tree, dtype: str | None, facts: Tree, search_path: Sequence[str] = ()) -> str | None:
     """Every reason why this backend cannot run on the device that `facts` describes, or None if it can."""
+    if backend.get("missing"):
+        return backend["missing"]
     reasons = list(_device_faults(backend, dtype, facts))
     if dtype and backend["dtypes"] and dtype not in backend["dtypes"]:
         reasons.append(f"takes {', '.join(backend['dtypes'])}, not {dtype}")
