@@ -11,9 +11,10 @@ defaults:
 impl: null           # your function: mine.py:fn or pkg.module:fn
 baseline: auto       # auto, none, or a backend's name
 device: auto         # auto, cuda, cpu
-mode: fwd            # fwd, bwd
+mode: fwd            # fwd, bwd, fwdbwd
 seed: 0
 timeout: 600         # seconds for one case
+budget: null         # for `check`: seconds in which one case may start further edges
 timer: auto          # auto (cupti on a GPU, wall on a CPU), cupti, events, graph, wall, none
 trace: false         # save a profiler trace of one call
 sampling:
@@ -30,7 +31,8 @@ dry_run: false
 show: []             # more fields of the record to print under each row, as in [roofline,outputs]
 in_process: false    # run one case in this process, for pdb, ncu and compute-sanitizer
 gpus: 1              # how many GPUs to use at once, or all
+compile_workers: auto  # how many cases compile side by side ahead of their turn; 0 for none
 wandb:
   mode: auto         # auto (online when a key is configured, else offline), online, offline, disabled
-  project: null      # left out: WANDB_PROJECT, or kernel-runner
+  project: null      # left out: wandb's own setting, or kernel-runner
   entity: null

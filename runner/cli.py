@@ -6,9 +6,11 @@ import signal
 import sys
 
 from runner.errors import RunError, UsageError, unknown
+from runner.present.text import printable
 
 # Each module is imported only when asked for, and its function (main, unless named) returns the exit code.
 COMMANDS = {
+    "check": "sweep:check",
     "list": "listing",
     "compare": "compare",
     "report": "report",
@@ -26,7 +28,7 @@ def _dispatch(arguments: list[str]) -> int:
     words = [
         (i, word)
         for i, word in words
-        if i == 0 or arguments[i - 1] in ("-m", "--multirun") or not arguments[i - 1].startswith("-")
+        if i == 0 or arguments[i - 1] in ("-m", "--multirun", "--dry-run") or not arguments[i - 1].startswith("-")
     ]
     module = "sweep"
     if words and "=" not in words[0][1] and not words[0][1].startswith("~"):
@@ -47,7 +49,7 @@ def main(arguments: list[str]) -> int:
     try:
         return _dispatch(arguments)
     except (UsageError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130

@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.cli import main
-from runner.plan.axes import read_axes, spell
+from runner.plan.axes import read_axes
 from runner.plan.catalog import BUILT_IN, GROUPS, Catalog
 from runner.plan.expand import expand
+from runner.plan.overrides import spell
 
 
 def plan(*overrides, folders=(FIXTURES,)):
@@ -58,6 +59,7 @@ def test_pairs_that_do_not_apply_are_dropped():
         "hd64_4k",
         "hd128_4k",
         "hd256_4k",
+        "gemma_4k",
     ]
 
 
@@ -100,7 +102,8 @@ VALUES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) 
 
 @given(VALUES | st.lists(VALUES, max_size=3))
 def test_any_value_can_be_spelled_as_an_override(value):
-    from runner.plan.axes import _axis, _parse
+    from runner.plan.overrides import as_axis as _axis
+    from runner.plan.overrides import parse as _parse
 
     assert _axis(_parse(f"key={spell(value)}")).values == [value]
 

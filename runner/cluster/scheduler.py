@@ -1,8 +1,10 @@
 """SLURM's own commands. None may hang, and none needs accounting."""
 
+import os
 import re
 import subprocess
 from dataclasses import dataclass
+from typing import Any
 
 from runner.errors import RunError
 
@@ -18,10 +20,12 @@ ENDED = (
     "DEADLINE",
 )
 GONE = "ENDED"  # the controller has forgotten how
-# Reasons for pending that only a person can remove.
+# The states and reason codes that only a person can remove. Nodes that are down or reserved may come back.
 STUCK = re.compile(
-    r"held|hold|Partition|NeverSatisfied|BadConstraints|Invalid|PerJob|NotAllowed|NotAvail|DOWN, DRAINED", re.I
+    r"Held|HOLD|\bheld\b|\bPartition(Config|Down|Inactive|NodeLimit|TimeLimit)|NeverSatisfied|BadConstraints"
+    r"|\bInvalid(Account|QOS)|PerJob|NotAllowed"
 )
+FILTERS = ("SQUEUE_", "SCANCEL_", "SCONTROL_")  # a user's variables that would hide jobs from these commands
 
 
 class Unreachable(RunError):
@@ -43,10 +47,10 @@ class State:
 
 
 def _ask(*command: str) -> str:
+    environ = {name: value for name, value in os.environ.items() if not name.startswith(FILTERS)}
+    quietly: dict[str, Any] = {"capture_output": True, "stdin": subprocess.DEVNULL, "start_new_session": True}
     try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=60, stdin=subprocess.DEVNULL, start_new_session=True
-        )
+        done = subprocess.run(command, text=True, timeout=60, env=environ, **quietly)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise Unreachable(f"{command[0]}: {error}") from None
     if done.returncode and "Invalid job id" not in done.stderr:
@@ -57,7 +61,8 @@ def _ask(*command: str) -> str:
 def states(tasks: list[str]) -> dict[str, State]:
     """By job id, for the tasks of one array."""
     found = {}
-    listing = _ask("squeue", "--noheader", "--array", "--states=all", "--format=%i|%T|%r", f"--jobs={_array(tasks)}")
+    options = ("--noheader", "--array", "--all", "--states=all", "--format=%i|%T|%r")
+    listing = _ask("squeue", *options, f"--jobs={_array(tasks)}")
     for line in listing.splitlines():
         job, name, reason = line.strip().split("|", 2)
         found[job] = State(name, reason)
@@ -66,6 +71,11 @@ def states(tasks: list[str]) -> dict[str, State]:
 
 def _array(tasks: list[str]) -> str:
     return tasks[0].partition("_")[0]
+
+
+def exit_code(job: str) -> int | None:
+    found = re.search(r"\bExitCode=(\d+):", _ask("scontrol", "show", "job", job))
+    return int(found[1]) if found else None
 
 
 def cancel(tasks: list[str]) -> None:

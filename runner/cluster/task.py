@@ -3,32 +3,35 @@
 import contextlib
 import json
 import os
+import pickle
 import signal
+import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from runner.cluster import scheduler
 from runner.errors import RunError, UsageError
+from runner.execute.ahead import worker_count
+from runner.execute.device import Device
 from runner.execute.isolation import Forked
-from runner.execute.station import Station
+from runner.execute.records import lost_record
+from runner.execute.worker import Site, Worker
+from runner.launch.collector import Inbox
+from runner.launch.jobs import Jobs
 from runner.plan.case import Case
 from runner.plan.trees import Tree
-from runner.records.folder import as_line, write_atomically
-from runner.records.schema import Record, new_record
+from runner.records.folder import write_atomically
+from runner.records.schema import FINE, Record
 
 GRACE_S = 2  # SLURM signals a job's processes one after another
 MOST_STARTS = 4
+CASE_FAILED = 3  # the exit code of a task that wrote every record, where one is a failure
+JOBS = "jobs.pickle"
 
 
 class _Stopped(BaseException):
     pass
-
-
-def failure(head: Tree, name: str, origin: Tree, status: str, reason: str) -> Record:
-    """The record of a case that its task could not finish."""
-    env = {key: origin[key] for key in ("commit", "dirty")}
-    fields = {"id": name, "sweep": origin["sweep"], "env": env, "status": status, "reason": f"slurm: {reason}"}
-    return new_record(head, fields, {"phase": "slurm"})
 
 
 def _count(path: Path) -> int:
@@ -41,8 +44,8 @@ def _count(path: Path) -> int:
 def run_task(file: str) -> None:
     path = Path(file)
     frozen = json.loads(path.read_text())
-    records = path.parent / "records"
-    cases = [Case(**case) for case in frozen["cases"] if not (records / f"{case['id']}.json").exists()]
+    inbox = Inbox(path.parent / "records")
+    cases = [Case(**case) for case in frozen["cases"]]
 
     def stop(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -51,38 +54,56 @@ def run_task(file: str) -> None:
     def requeue(*_: object) -> None:
         """The warning of a time limit and that of a preemption look alike, and both deserve another go."""
         if _count(path.with_suffix(".requeues")) <= frozen["requeues"]:
-            with contextlib.suppress(RunError):
+            try:
                 scheduler.requeue(_job_name())
+            except RunError as error:
+                write_atomically(path.with_suffix(".refused"), [str(error)])
 
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGUSR2, requeue)
     try:
-        if cases:
-            _run(cases, records, frozen["origin"])
+        finished = inbox.ids()
+        if pending := [case for case in cases if case.id not in finished]:
+            _run(pending, inbox, frozen["origin"])
     except _Stopped:
         time.sleep(GRACE_S)  # a preemption's warning may follow
         raise SystemExit(1) from None
+    if any(inbox.read(case.id)["status"] not in FINE for case in cases):
+        raise SystemExit(CASE_FAILED)  # for afterok, and for mail on failure
 
 
-def _run(cases: list[Case], records: Path, origin: Tree) -> None:
-    folder = records.parents[2]
+def _run(cases: list[Case], inbox: Inbox, origin: Tree) -> None:
+    sys.path += cases[0].config["search_path"]  # for callbacks
+    file = inbox.path.with_name(JOBS)  # a task that an earlier release queued has none
+    jobs: Jobs | None = pickle.loads(file.read_bytes()) if file.exists() else None
+    site = Site(inbox.path.parents[2], origin, jobs.for_child if jobs else lambda case: None)
+
+    def store(record: Record) -> Record:
+        record["env"]["slurm_job"] = _job_name()
+        inbox.put(record)
+        return record
+
+    def run(case: Case) -> Record:
+        if _count(inbox.path / f"{case.id}.starts") > MOST_STARTS:
+            return store(lost_record(case, origin, "slurm", "crash", f"its task ended under it {MOST_STARTS} times"))
+        record = worker.run(case)
+        if record["status"] in ("crash", "error"):  # perhaps only because the task is being stopped
+            time.sleep(GRACE_S)
+        return store(record)
+
     with contextlib.closing(Forked()) as isolation:
-        station: Station | None = None
+        worker = Worker(device := Device(isolation), site, worker_count(jobs.master.compile_workers if jobs else 0))
         try:
-            station, trouble = Station(isolation, cases), ""
+            device.examine(cases)
         except (UsageError, RunError) as error:
-            trouble = str(error)
-        for case in cases:
-            if station is None:
-                record = failure(case.head, case.id, origin, "error", trouble)
-            elif _count(records / f"{case.id}.starts") > MOST_STARTS:
-                record = failure(case.head, case.id, origin, "crash", f"its task ended under it {MOST_STARTS} times")
+            for case in cases:
+                store(lost_record(case, origin, "slurm", "error", str(error)))
+            return
+        for case in worker.in_ready_order(cases):
+            if jobs:
+                jobs.run(case, partial(run, case))
             else:
-                record = station.run(case, folder, origin)
-            if record["status"] in ("crash", "error"):  # perhaps only because the task is being stopped
-                time.sleep(GRACE_S if station else 0)
-            record["env"]["slurm_job"] = _job_name()
-            write_atomically(records / f"{case.id}.json", [as_line(record)])
+                run(case)
 
 
 def _job_name() -> str:

@@ -1,12 +1,11 @@
-"""Showing what a command would do: --help, --cfg, --info and the dry run."""
+"""Showing what a command would do: --help, --cfg and the dry run."""
 
-from hydra._internal.hydra import Hydra
 from omegaconf import DictConfig, OmegaConf
 
 from runner.errors import UsageError
-from runner.plan.catalog import BUILT_IN, GROUPS, Catalog, plain
+from runner.plan.catalog import BUILT_IN, GROUPS, Catalog
 from runner.plan.expand import Plan
-from runner.plan.trees import Tree, has
+from runner.plan.trees import Tree, has, plain
 from runner.present.table import aligned
 from runner.records.schema import blank, variant_words
 
@@ -19,6 +18,7 @@ Check and time GPU kernels.
   python -m runner kernel=fmha backend.block_n=64,128 -m          a tuning knob as an axis
   python -m runner kernel=fmha kernel.causal=true                 an option of the operator
   python -m runner kernel=fmha impl=mine.py:attention             your own function
+  python -m runner check kernel=fmha impl=mine.py:attention       every edge of the operator, untimed
   python -m runner experiment=NAME -m                             a sweep declared in YAML
   python -m runner kernel=fmha hydra/launcher=slurm -m            on a cluster
 
@@ -31,6 +31,9 @@ Options:
   --cfg job|hydra|all   print the config and stop; -p KEY prints a part of it
   --info [WHAT]         Hydra's search path, defaults list and plugins
   --config-dir DIR      your own configs, which win over built-in ones
+  --config-name NAME    a primary config of your own, in place of config.yaml
+  -sc install=bash      print the script for tab completion
+  --hydra-help          Hydra's own flags and config groups
 
 Exit code: 0 if every case passed or was unsupported, 1 if any failed or none ran, 2 for a bad command.
 """
@@ -43,11 +46,6 @@ def print_help(catalog: Catalog, commands: list[str]) -> None:
         print(f"  {group}: {', '.join(catalog.names(group))}")
     print("\nSettings:\n")
     print((BUILT_IN / "config.yaml").read_text().split("\n\n", 1)[1], end="")
-
-
-def print_info(catalog: Catalog, what: str, overrides: list[str]) -> None:
-    chosen = [text for text in overrides if text.partition("=")[2] in catalog.names(text.partition("=")[0])]
-    Hydra(task_name="runner", config_loader=catalog.loader).show_info(what, "config", chosen)
 
 
 def print_config(plan: Plan | None, catalog: Catalog, composed: DictConfig, part: str, package: str | None) -> None:

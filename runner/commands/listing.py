@@ -1,12 +1,13 @@
 """`list`: what exists, and what runs on this machine."""
 
 import contextlib
+import sys
 import textwrap
 
 from runner.commands.parser import Parser
-from runner.errors import unknown
+from runner.errors import UsageError, unknown
+from runner.execute.device import probe
 from runner.execute.isolation import Forked
-from runner.execute.station import probe
 from runner.execute.support import why_unsupported
 from runner.plan.catalog import Catalog
 from runner.plan.kernel import Kernel
@@ -26,7 +27,11 @@ def main(arguments: list[str]) -> int:
             raise unknown("kernel", name, catalog.names("kernel"))
     with contextlib.closing(Forked()) as isolation:
         kernels = [Kernel(catalog, name) for name in names]
-        facts = probe(isolation, "auto")
+        try:
+            facts = probe(isolation, "auto")
+        except UsageError as error:
+            print(f"note: {error}", file=sys.stderr)
+            facts = probe(isolation, "cpu")
     print(f"This machine: {facts['gpu'] or 'no GPU'}, torch {facts['torch']}")
     for kernel in kernels:
         _print_kernel(kernel, facts)
@@ -50,7 +55,7 @@ def _print_kernel(kernel: Kernel, facts: Tree) -> None:
     _print_names("options", [f"kernel.{name}={str(value).lower()}" for name, value in kernel.option_defaults.items()])
     print("  backends")
     width = max(map(len, kernel.names("backend")), default=0)
-    folders = [str(folder) for folder in kernel.catalog.config_dirs]
+    folders = kernel.catalog.code_path
     for name in kernel.names("backend"):
         node = kernel.node("backend", name)
         knobs = f"; knobs: {', '.join(node['knobs'])}" if node["knobs"] else ""

@@ -34,6 +34,12 @@ class Helper:
         self._socket = ours
         self.connection = Connection(os.dup(ours.fileno()))
 
+    def has_ended(self) -> bool:
+        """A process's sockets close a moment before it can be waited for."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(0.5)
+        return self.process.returncode is not None
+
     def last_words(self) -> str:
         self._output.seek(0)
         lines = self._output.read().decode(errors="replace").strip().splitlines()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from runner.plan.case import Case, digest
+from runner.plan.case import Case
 from runner.plan.trees import Tree
 from runner.records import provenance
 from runner.records.folder import Folder, read_records
@@ -13,7 +13,7 @@ IMMATERIAL = ("timeout", "search_path")
 
 def fingerprint(case: Case, environment: str) -> Tree:
     config = {key: value for key, value in case.config.items() if key not in IMMATERIAL}
-    return {"config": digest(config), "harness": provenance.harness_digest(), "environment": environment}
+    return {"config": provenance.digest(config), "harness": provenance.harness_digest(), "environment": environment}
 
 
 def still_holds(record: Record, case: Case, environment: str) -> bool:

@@ -3,7 +3,8 @@
 import dataclasses
 
 from runner.execute.isolation import Isolation
-from runner.plan.case import Case, digest
+from runner.plan.case import Case
+from runner.records.provenance import digest
 
 TIMEOUT = 120
 
@@ -14,7 +15,8 @@ def vet(isolation: Isolation, cases: list[Case], impls_are_here: bool = True) ->
     configs = {key: case.config for key, case in zip(keys, cases, strict=True)}
     impls = {case.head["impl"] for case in cases if case.head["impl"] and impls_are_here}
     modules = sorted(impl for impl in impls if not impl.rpartition(":")[0].endswith(".py"))
-    outcome = isolation.run("preflight", {"configs": list(configs.values()), "modules": modules}, TIMEOUT)
+    timeout = min(TIMEOUT, max(case.config["timeout"] for case in cases))  # an import can hang
+    outcome = isolation.run("preflight", {"configs": list(configs.values()), "modules": modules}, timeout)
     if outcome.kind != "result":  # each case will meet the same fault, and record it
         return cases
     sizes = dict(zip(configs, outcome.value, strict=True))

@@ -17,14 +17,13 @@ from runner.plan.trees import Tree
 
 
 def conditions_of(config: Tree, device: torch.device) -> Conditions:
-    recipe = config["recipe"]
     return Conditions(
         device=device,
         timer=config["timer"],
         backward=config["mode"] != "fwd",
         with_forward=config["mode"] == "fwdbwd",
         seed=config["seed"],
-        recipe=Recipe(recipe["scale"], recipe["random_signs"], recipe["layout"]),
+        recipe=Recipe(**{key: value for key, value in config["recipe"].items() if key not in ("name", "inputs")}),
         sampling=Sampling(**config["sampling"]),
     )
 

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import shutil
 import socket
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,46 @@ import torch
 
 from runner.errors import UsageError
 from runner.timing.ceilings import measure_ceilings
-from runner.timing.telemetry import handle_of
+from runner.timing.telemetry import is_exclusive, nvml_handles
+
+OLDEST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
+    """`auto` means the CPU only on a machine that has no NVIDIA card, or that has been told to hide its cards."""
+    if name != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if name != "cpu" and (trouble := _unusable_card()):
+        raise UsageError(f"{trouble}, or add device=cpu")
+    if name == "cuda":
         raise UsageError(f"device=cuda, but torch {torch.__version__} finds no CUDA device; use device=cpu")
-    return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def _unusable_card() -> str | None:
+    """The cause and the cure, where there is a card that torch cannot use."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and visible.strip() in ("", "-1", "NoDevFiles"):
+        return None
+    try:
+        pynvml.nvmlInit()
+        if not pynvml.nvmlDeviceGetCount():
+            return None
+        driver, newest = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion() // 1000
+    except pynvml.NVMLError as error:
+        if error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
+            return None
+        return f"the NVIDIA driver does not answer ({error}); reload it or reboot"
+    start = f"this machine has an NVIDIA GPU, but torch {torch.__version__}"
+    if not torch.version.cuda:
+        return f"{start} was built without CUDA; install a build for CUDA {newest}"
+    if (needed := int(torch.version.cuda.split(".")[0])) > newest:
+        upgrade = f"{OLDEST_DRIVER[needed]} or newer" if needed in OLDEST_DRIVER else f"one for CUDA {needed}"
+        cure = f"upgrade the driver to {upgrade}, install a torch built for CUDA {newest}"
+        return f"{start} needs CUDA {needed}, and driver {driver} stops at CUDA {newest}; {cure}"
+    if visible is not None:
+        return f"{start} finds none under CUDA_VISIBLE_DEVICES={visible}; correct that variable"
+    return f"{start} cannot start CUDA on driver {driver}; mend what `torch.cuda.init()` reports"
 
 
 def describe(device: torch.device) -> dict[str, Any]:
@@ -30,6 +62,8 @@ def describe(device: torch.device) -> dict[str, Any]:
         "sm": None,
         "driver": None,
         "cuda": torch.version.cuda,
+        "hip": torch.version.hip,
+        "nvcc": _nvcc(),
         "cudnn": None,
         "cpu": _cpu_name(),
         "threads": torch.get_num_threads(),
@@ -41,8 +75,9 @@ def describe(device: torch.device) -> dict[str, Any]:
         card = torch.cuda.get_device_properties(device)
         facts |= {"gpu": card.name, "sm": 10 * card.major + card.minor, "gpu_uuid": str(card.uuid)}
         facts["cudnn"] = torch.backends.cudnn.version()
-        if handle_of(device):
-            facts["driver"] = pynvml.nvmlSystemGetDriverVersion()
+        facts["gpu_bytes"] = card.total_memory
+        if handles := nvml_handles(device):
+            facts |= {"driver": pynvml.nvmlSystemGetDriverVersion(), "exclusive": is_exclusive(handles.card)}
     return facts
 
 
@@ -57,6 +92,11 @@ def _read(path: str) -> str:
         return Path(path).read_text()
     except OSError:
         return ""
+
+
+def _nvcc() -> str | None:
+    homes = [f"{home}/bin" for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
+    return shutil.which("nvcc", path=os.pathsep.join([*homes, os.environ.get("PATH", ""), "/usr/local/cuda/bin"]))
 
 
 def _cpu_name() -> str:

@@ -1,21 +1,62 @@
 """A case's config in, its measured fields out. This is what a child process runs."""
 
+import os
+import pkgutil
 import time
 import traceback
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import configure_log, setup_globals
+from omegaconf import DictConfig
 
+from runner.execute.tasks import Announce
 from runner.measure import targets
+from runner.measure.assemble import trial_of
 from runner.measure.device import cap_host_memory, choose_device, free_bytes
-from runner.measure.spec import Conditions, Recipe, Sampling
 from runner.measure.trial import Trial, verdict
 from runner.plan.trees import Tree
 from runner.records.provenance import loaded_sources
+from runner.timing.telemetry import Telemetry
 
 COPIES = 3  # of every input: one for each draw, and the buffer that the function sees
+
+
+def enter(job: DictConfig | None) -> float:
+    """Give this process what Hydra gives a job: its config, variables, folder and logging. Gives the time."""
+    if job is not None:
+        setup_globals()
+        HydraConfig.instance().set_config(job)
+        os.environ.update(job.hydra.job.env_set)
+        os.makedirs(job.hydra.runtime.output_dir, exist_ok=True)
+        if job.hydra.job.chdir:
+            os.chdir(job.hydra.runtime.output_dir)
+        configure_log(job.hydra.job_logging, job.hydra.verbose)
+    return time.time()
+
+
+def run_case(
+    config: Tree,
+    size: float | None,
+    stem: str,
+    announce: Announce,
+    isolated: bool = True,
+    job: DictConfig | None = None,
+    started: float | None = None,
+) -> dict[str, Any]:
+    """`started` is when this process entered its job, if it already has."""
+    started = started or enter(job if isolated else None)
+
+    def begin(phase: str) -> None:
+        Telemetry.paused_processes = announce(phase) or 0
+
+    run: Callable[..., dict[str, Any]] = measure_case
+    if config.get("task") == "check":
+        run = pkgutil.resolve_name("runner.edges.job:check_case")
+    fields = run(config, size, stem, begin, isolated)
+    return fields | {"sources": loaded_sources(started) | fields.get("sources", {})}
 
 
 def measure_case(
@@ -35,37 +76,23 @@ def measure_case(
             cap_host_memory()
         targets.extend_path(config["search_path"])
         announce("reference")
-        trial = _trial(config, device, stem, announce)
+        trial = trial_of(config, device, stem, announce)
         trial.fields["seconds"]["start"] = time.perf_counter() - started
-        cost = targets.cost_of(config)
-        return trial.run() | {"cost": cost, "sources": loaded_sources()}
+        trial.log = partial(_log_baseline, trial)
+        return trial.run()
     except Exception as error:
         if not isolated and verdict(error, trial.phase if trial else "")[0] == "error":
             raise  # for pdb
         traceback.print_exc()
         if trial:
-            return trial.failed(error) | {"sources": loaded_sources()}
+            fields = trial.failed(error)
+            return fields | {"failure": (trial.phase, *verdict(error, trial.phase))}
         status, reason = verdict(error, "start")
         return {"status": status, "reason": f"reference: {reason}", "phase": "reference"}
 
 
-def _trial(config: Tree, device: torch.device, stem: str, announce: Callable[[str], None]) -> Trial:
-    backend, recipe = targets.backend_of(config["backend"]), config["recipe"]
-    backward = config["mode"] == "bwd"
-    return Trial(
-        operator=targets.operator_of(config, device),
-        backend=backend,
-        conditions=Conditions(
-            device=device,
-            timer=config["timer"],
-            backward=backward,
-            seed=config["seed"],
-            recipe=Recipe(recipe["scale"], recipe["random_signs"], recipe["layout"]),
-            sampling=Sampling(**config["sampling"]),
-        ),
-        baselines=[backend if node == config["backend"] else targets.backend_of(node) for node in config["baselines"]],
-        small_operator=targets.operator_of(config, device, config["kernel"]["first_shape"]) if backward else None,
-        error_map=Path(f"{stem}.png"),
-        trace=Path(f"{stem}.trace.json") if config["trace"] else None,
-        announce=announce,
-    )
+def _log_baseline(trial: Trial, error: Exception) -> None:
+    """A baseline that ran out of memory may fit once the cases that compile ahead have let go of theirs."""
+    traceback.print_exception(error)
+    if verdict(error, "")[0] == "oom":
+        trial.fields["short_of_memory"] = True

@@ -9,7 +9,8 @@ import torch
 
 from runner.measure.arguments import Given
 from runner.measure.spec import Conditions, Values
-from runner.plan.case import digest, slug
+from runner.plan.case import slug
+from runner.records.provenance import digest
 from runner.records.schema import Record
 
 PLAIN = (bool, int, float, str)

@@ -1,9 +1,12 @@
 """Checks that need the operator's own code, made before any case runs and without allocating its tensors."""
 
+from pathlib import Path
+
 import torch
 
 from runner.errors import UsageError, one_line
 from runner.measure import targets
+from runner.plan import native
 from runner.plan.schema import TARGETS
 from runner.plan.trees import Tree
 
@@ -13,7 +16,10 @@ def check_operators(configs: list[Tree], modules: list[str]) -> list[float | Non
     targets.extend_path(configs[0]["search_path"])
     sizes = [_check(config) for config in configs]
     for target in modules:
-        _must_exist({"_target_": target}, "impl")
+        if not (source := target.rpartition(":")[0]).endswith(native.SUFFIXES):
+            _must_exist({"_target_": target}, "impl")
+        elif reason := native.missing_compiler(Path(source)):  # loading it would compile it
+            raise UsageError(reason)
     return sizes
 
 
@@ -30,9 +36,13 @@ def _must_exist(node: Tree, where: str) -> None:
 
 def _check(config: Tree) -> float | None:
     kernel = config["kernel"]
+    if kernel.get("problem"):  # a file that hangs as it is imported must cost only its own case
+        return None
     for key in TARGETS:
         if kernel[key]:
             _must_exist(kernel[key], f"kernel={kernel['name']}: {key}")
+    if "capture" in config["shape"]:
+        return None
     try:
         if (size := targets.cost_of(config).get("bytes")) is not None:
             return size

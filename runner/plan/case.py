@@ -1,16 +1,11 @@
 """A case: one resolved config, which one process measures, giving one record."""
 
-import hashlib
-import json
+import itertools
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from runner.plan.trees import Tree
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def slug(*parts: str) -> str:
@@ -25,3 +20,9 @@ class Case:
     config: Tree
     head: Tree  # the fields of the record that say which case it is
     size: float | None = None  # bytes of its inputs and outputs, once the operator has been asked
+    overrides: list[str] = field(default_factory=list)  # those that give this case alone
+    number: int = 0  # its place in the sweep, which is hydra.job.num
+
+
+def in_groups(cases: Sequence[Case]) -> list[list[Case]]:
+    return [list(group) for _, group in itertools.groupby(cases, lambda case: case.group)]

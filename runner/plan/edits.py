@@ -1,13 +1,14 @@
 """Axes inside a group, such as shape.kv_len or backend.block_m. Each applies only where its key exists."""
 
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.errors import UsageError, suggestion
-from runner.plan.axes import Axis, spell
 from runner.plan.catalog import GROUPS
+from runner.plan.overrides import Axis, spell
 from runner.plan.trees import Tree, has, leaves, merge, nest
 
 # kernel.causal is short for kernel.options.causal, and so on.
@@ -29,12 +30,30 @@ class Edits:
         self.used: set[str] = set()
         self.seen: dict[str, None] = {}
 
-    def choices(self, group: str, node: Tree) -> Iterator[Choice]:
-        """Every combination of the axes that apply to `node`."""
+    def _applying(self, group: str, node: Tree) -> list[tuple[Axis, str]]:
+        """The axes that change `node`, each with its path there."""
         short = f"{group}.{SHORT.get(group)}."
         self.seen |= {key.replace(short, f"{group}."): None for key, _ in leaves(node, f"{group}.")}
         found = [(axis, path) for axis in self.axes if (path := _path(axis, group, node))]
         self.used |= {axis.key for axis, _ in found}
+        # A deleted knob is not passed. Anything else that is deleted keeps the value in the group's own file.
+        passed = (
+            [f"knobs.{name}" for name, value in node["knobs"].items() if value is not None]
+            if group == "backend"
+            else []
+        )
+        return [
+            (replace(axis, values=[None]) if axis.deletes else axis, path)
+            for axis, path in found
+            if not axis.deletes or path in passed
+        ]
+
+    def count(self, group: str, node: Tree) -> int:
+        return math.prod(len(axis.values) for axis, _ in self._applying(group, node))
+
+    def choices(self, group: str, node: Tree) -> Iterator[Choice]:
+        """Every combination of the axes that apply to `node`."""
+        found = self._applying(group, node)
         for values in itertools.product(*(axis.values for axis, _ in found)):
             chosen: list[tuple[tuple[Axis, str], Any]] = list(zip(found, values, strict=True))
             yield Choice(
@@ -46,7 +65,7 @@ class Edits:
     def refuse_unused(self, has_impl: bool) -> None:
         for axis in self.axes:
             if axis.key not in self.used:
-                if has_impl and axis.key.startswith("backend."):
+                if has_impl and axis.key.startswith("backend.") and not axis.deletes:
                     raise UsageError(f"unknown key '{axis.key}'; to pass it to impl, write +{axis.key}=…")
                 group = axis.key.split(".")[0]
                 hint = suggestion(axis.key, self.seen)

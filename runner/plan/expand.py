@@ -1,53 +1,41 @@
 """Axes to cases: kernel × shape × dtype × recipe × settings × backend, without the pairs that do not apply."""
 
 import itertools
-import json
-import shlex
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
-from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
+from runner.config import SWEEP_WIDE
 from runner.errors import UsageError, suggestion, unknown
 from runner.plan import schema
-from runner.plan.axes import Axis, spell
-from runner.plan.case import Case, digest, slug
+from runner.plan.case import Case
 from runner.plan.catalog import GROUPS, Catalog
 from runner.plan.edits import Choice, Edits
 from runner.plan.impl import impl_backend
-from runner.plan.kernel import Kernel
+from runner.plan.kernel import SCHEMAS, Kernel
+from runner.plan.overrides import Axis, refuse_too_many
 from runner.plan.parts import breakdown, read_parts
+from runner.plan.resolve import Pick, resolve_case
 from runner.plan.trees import Tree, leaves, merge, nest
 
-SWEEP_WIDE = ("out", "resume", "dry_run", "show", "in_process", "gpus", "wandb")
 NO_BASELINE = (None, "none")
+CHECK_SECONDS = 40  # for all the dtypes of one backend
 
 
 @dataclass(frozen=True)
 class Plan:
     cases: list[Case]
     settings: Tree  # those that hold for the whole sweep
-    notices: list[str]
     breakdown: Tree | None = None  # of an experiment with stacks
 
 
-@dataclass(frozen=True)
-class Pick:
-    """One option of a group, with its edits applied."""
-
-    name: str
-    node: Tree
-    choice: Choice
-
-
-def expand(catalog: Catalog, axes: dict[str, Axis]) -> Plan:
-    parts = read_parts(catalog, axes, SWEEP_WIDE)
-    expansions = [_Expansion(catalog, part.axes) for part in parts]
-    kernels = [kernel for expansion in expansions for kernel, _ in expansion.kernels]
+def expand(catalog: Catalog, axes: dict[str, Axis], task: str = "measure") -> Plan:
+    """`task` is what is done with each case: `measure`, or `check` over the operator's edges."""
+    parts = read_parts(catalog, axes)
+    expansions = [_Expansion(catalog, part.axes, task) for part in parts]
+    refuse_too_many(sum(expansion.count() for expansion in expansions), "this command")
+    kernels = [kernel for expansion in expansions for kernel in expansion.kernels]
     groups = itertools.count()
     planned = [(part, expansion.cases(kernels, groups)) for part, expansion in zip(parts, expansions, strict=True)]
     cases = {case.id: case for _, found in planned for case in found}
@@ -57,30 +45,50 @@ def expand(catalog: Catalog, axes: dict[str, Axis]) -> Plan:
     for expansion in expansions:
         expansion.edits.used |= used
         expansion.edits.refuse_unused(bool(expansion.impls))
-    chosen = merge(catalog.defaults, *(nest(axis.key, axis.values[0]) for axis in expansions[0].settings))
+    wide = [axis for axis in expansions[0].settings if axis.key.split(".")[0] in SWEEP_WIDE]
+    chosen = merge(catalog.defaults, *(nest(axis.key, schema.setting(axis.key, axis.values[0])) for axis in wide))
     catalog.notices[:] = dict.fromkeys(catalog.notices)
-    settings = {key: chosen[key] for key in SWEEP_WIDE}
-    return Plan(list(cases.values()), settings, catalog.notices, breakdown(axes, planned))
+    return Plan(list(cases.values()), {key: chosen[key] for key in SWEEP_WIDE}, breakdown(axes, planned))
 
 
 class _Expansion:
     """Of one part."""
 
-    def __init__(self, catalog: Catalog, axes: dict[str, Axis]) -> None:
-        self.catalog, self.axes = catalog, axes
+    def __init__(self, catalog: Catalog, axes: dict[str, Axis], task: str) -> None:
+        self.catalog, self.task = catalog, task
         self.edits = Edits(axes)
-        self.settings = [axis for key, axis in axes.items() if key.split(".")[0] not in GROUPS]
-        self.impls = [spec for spec in axes.get("impl", Axis("impl")).values if spec is not None]
+        self.axes = {key: axis for key, axis in axes.items() if not axis.deletes}
+        if interval := next((key for key, axis in axes.items() if axis.continuous), None):
+            raise UsageError(f"{interval}: interval() has no end of values; use range(), or hydra/sweeper=optuna")
+        self.settings = [axis for key, axis in self.axes.items() if key.split(".")[0] not in GROUPS]
+        self.case_settings = [axis for axis in self.settings if axis.key.split(".")[0] not in (*SWEEP_WIDE, "impl")]
+        self.impls = [spec for spec in self.axes.get("impl", Axis("impl")).values if spec is not None]
         self.impl_backend = cache(impl_backend)
-        self.search_path = [str(folder) for folder in (*catalog.config_dirs, Path.cwd())]
-        self.kernels = list(self._kernels())
+        self.kernels = self._kernels()
+        self._check_settings([axis for key, axis in axes.items() if key.split(".")[0] not in GROUPS])
+
+    def count(self) -> int:
+        """How many cases there would be, without making any."""
+        return math.prod(len(axis.values) for axis in self.case_settings) * sum(
+            self.edits.count("kernel", kernel.written)
+            * math.prod(sum(self.edits.count(g, node) for node in self._nodes(kernel, g).values()) for g in GROUPS[1:])
+            for kernel in self.kernels
+        )
 
     def cases(self, every_kernel: list[Kernel], groups: Iterator[int]) -> list[Case]:
-        self._check_settings(self.kernels[0][0])
+        for axis in self.settings:
+            for value in axis.values:
+                schema.setting(axis.key, value)
         self._check_names(every_kernel)
-        return [case for kernel, choice in self.kernels for case in self._cases(kernel, choice, groups)]
+        return [
+            case
+            for kernel in self.kernels
+            for choice in self.edits.choices("kernel", kernel.written)
+            for case in self._cases(kernel.edited(choice.tree), choice, groups)
+        ]
 
-    def _kernels(self) -> Iterator[tuple[Kernel, Choice]]:
+    def _kernels(self) -> list[Kernel]:
+        """Each with the first of its edits, which may have added a shape or a backend."""
         known = self.catalog.names("kernel")
         axis = self.axes.get("kernel")
         if axis is None:
@@ -93,26 +101,21 @@ class _Expansion:
                 raise unknown("kernel", name, known)
         if not axis.choose(known):
             raise UsageError(f"the kernel glob matches nothing; choose from {', '.join(known)}")
-        for name in axis.choose(known):
-            for choice in self.edits.choices("kernel", Kernel(self.catalog, name).config):
-                kernel = Kernel(self.catalog, name, choice.tree)
-                for option, value in kernel.config["options"].items():
-                    default = kernel.option_defaults.get(option)
-                    if not schema.same_kind(value, default):
-                        raise UsageError(f"kernel.{option} must be {schema.KINDS[type(default)]}, not {value!r}")
-                yield kernel, choice
+        written = (Kernel(self.catalog, name) for name in axis.choose(known))
+        return [kernel.edited(next(self.edits.choices("kernel", kernel.written)).tree) for kernel in written]
 
-    def _check_settings(self, kernel: Kernel) -> None:
+    def _check_settings(self, axes: list[Axis]) -> None:
         known = [key for key, _ in leaves(self.catalog.defaults)]
-        for axis in self.settings:
-            if axis.key not in known:
-                inner = [f"shape.{name}" for name in kernel.example_dims]
-                inner += [f"kernel.{name}" for name in kernel.option_defaults]
+        for axis in axes:
+            if axis.key not in known and not (axis.deletes and axis.key in (*self.catalog.defaults, "parts", "stacks")):
+                inner = [f"shape.{name}" for name in self.kernels[0].example_dims]
+                inner += [f"kernel.{name}" for name in self.kernels[0].option_defaults]
                 raise unknown("key", axis.key, [*GROUPS, "experiment", *known, *inner])
             if len(axis.values) > 1 and axis.key.split(".")[0] in SWEEP_WIDE:
                 raise UsageError(f"{axis.key} holds for the whole sweep, so it takes one value")
-            for value in axis.values:
-                schema.check_setting(axis.key, value, self.catalog.defaults)
+        for spec in self.impls:
+            if not isinstance(spec, str):
+                raise UsageError(f"impl must be text, not {spec!r}")
 
     def _check_names(self, kernels: list[Kernel]) -> None:
         """Every name that was typed applies to one of the kernels, or at least exists."""
@@ -138,17 +141,22 @@ class _Expansion:
             if name not in (*NO_BASELINE, "auto", *backends):
                 raise unknown("baseline", name, [*backends, "auto", "none"])
 
-    def _picks(self, kernel: Kernel, group: str) -> list[Pick]:
-        axis = self.axes.get(group)
-        names = axis.choose(kernel.names(group)) if axis else kernel.default_names(group)
-        if group == "backend" and self.impls and not axis:
+    def _nodes(self, kernel: Kernel, group: str) -> dict[str, Tree]:
+        if axis := self.axes.get(group):
+            names = axis.choose(kernel.names(group))
+        elif group == "backend" and self.impls:
             names = []
+        elif self.task == "check" and group in ("shape", "dtype"):
+            names = kernel.names(group)[: 1 if group == "shape" else None]
+        else:
+            names = kernel.default_names(group)
         nodes = {name: kernel.node(group, name) for name in names}
-        if group == "backend":
-            nodes |= {spec: self.impl_backend(spec) for spec in self.impls}
+        return nodes | ({spec: self.impl_backend(spec) for spec in self.impls} if group == "backend" else {})
+
+    def _picks(self, kernel: Kernel, group: str) -> list[Pick]:
         return [
             Pick(name, _edited(group, node, choice), choice)
-            for name, node in nodes.items()
+            for name, node in self._nodes(kernel, group).items()
             for choice in self.edits.choices(group, node)
         ]
 
@@ -158,85 +166,38 @@ class _Expansion:
         if not kernel.names("backend") and not self.impls:
             raise UsageError(f"{kernel.where} has no backends; add one, or give impl=FILE.py:FUNCTION")
         peers = {name: {"name": name} | kernel.node("backend", name) for name in kernel.names("backend")}
-        axes = [axis for axis in self.settings if axis.key.split(".")[0] not in (*SWEEP_WIDE, "impl")]
+        axes = self.case_settings
         usual = {key: value for key, value in self.catalog.defaults.items() if key not in (*SWEEP_WIDE, "impl")}
+        usual["search_path"] = self.catalog.code_path
         for shape, dtype, recipe, *values in itertools.product(shapes, dtypes, recipes, *(a.values for a in axes)):
-            chosen = {axis.key: value for axis, value in zip(axes, values, strict=True)}
+            chosen = {axis.key: schema.setting(axis.key, value) for axis, value in zip(axes, values, strict=True)}
             settings = merge(usual, *(nest(key, value) for key, value in chosen.items()))
-            baseline = settings["baseline"]
-            wanted = kernel.config["baselines"] if baseline == "auto" else [baseline]
+            wanted = kernel.config["baselines"] if settings["baseline"] == "auto" else [settings["baseline"]]
             settings["baselines"] = [peers[name] for name in wanted if name in peers]
+            if self.task == "check":
+                space = self._space(kernel, choice) | {"budget": settings["budget"] or CHECK_SECONDS / len(dtypes)}
+                settings |= {"task": "check", "timer": "none", "baselines": [], "space": space}
+            elif settings["budget"] is not None:
+                raise UsageError("budget is for `python -m runner check`; a sweep has sampling.budget_s and timeout")
+            typed = list(zip(axes, values, strict=True))
             group = next(groups)
             for backend in backends:
                 picks = dict(zip(GROUPS, (own, shape, dtype, backend, recipe), strict=True))
-                yield self._case(kernel, picks, settings, chosen, group)
+                yield resolve_case(kernel, picks, settings, typed, group, is_impl=backend.name in self.impls)
 
-    def _case(self, kernel: Kernel, picks: dict[str, Pick], settings: Tree, chosen: Tree, group: int) -> Case:
-        config = {key: {"name": pick.name} | pick.node for key, pick in picks.items()} | settings
-        config = _resolve(config, kernel.name)
-        config["search_path"] = self.search_path
-        dims = {name: value for name, value in config["shape"].items() if name != "name"}
-        schema.check_dims(
-            dims,
-            kernel.example_dims,
-            self.catalog.where("shape", picks["shape"].name) if not picks["shape"].choice.values else "shape",
-        )
-        # Options at their defaults are not passed.
-        config["kernel"]["options"] = {
-            name: value
-            for name, value in config["kernel"]["options"].items()
-            if name not in kernel.option_defaults or value != kernel.option_defaults[name]
+    def _space(self, kernel: Kernel, choice: Choice) -> Tree:
+        """What `check` may vary: whatever the command has not fixed."""
+        recipes = [] if "recipe" in self.axes else kernel.names("recipe")
+        options = kernel.option_defaults.items()
+        return {
+            "options": {name: value for name, value in options if f"kernel.options.{name}" not in choice.values},
+            "recipes": {name: kernel.node("recipe", name) for name in recipes},
+            "edges": kernel.config["edges"],
         }
-        config["kernel"]["first_shape"] = kernel.example_dims
-
-        edited = {key: value for pick in picks.values() for key, value in pick.choice.values.items()}
-        swept = {key: value for key, value in chosen.items() if self.axes[key].swept and key not in ("mode", "seed")}
-        is_impl = picks["backend"].name in self.impls
-        head: Tree = {key: pick.name for key, pick in picks.items()} | {
-            "mode": config["mode"],
-            "seed": config["seed"],
-            "variant": {
-                key: value for key, value in (edited | swept).items() if not key.startswith("kernel.backends.")
-            },
-        }
-        name = f"{slug(*(head[key] for key in GROUPS[:4]))}-{digest(head)[:8]}"
-        head |= {
-            "dims": dims,
-            "options": config["kernel"]["options"],
-            "knobs": {key: value for key, value in config["backend"]["knobs"].items() if value is not None},
-            "impl": config["backend"]["_target_"] if is_impl else None,
-        }
-        head["command"] = self._command(picks, chosen, head["impl"])
-        return Case(name, group, config, head)
-
-    def _command(self, picks: dict[str, Pick], chosen: Tree, impl: str | None) -> str:
-        words = []
-        for key, pick in picks.items():
-            if key == "backend" and impl:
-                words.append(f"impl={spell(impl)}")
-            elif (key, pick.name) != ("recipe", "usual"):
-                words.append(f"{key}={spell(pick.name)}")
-            words += pick.choice.overrides
-        words += [f"{key}={spell(value)}" for key, value in chosen.items()]
-        for folder in self.catalog.config_dirs:
-            words += ["--config-dir", str(folder)]
-        return shlex.join(["python", "-m", "runner", *words])
 
 
 def _edited(group: str, node: Tree, choice: Choice) -> Tree:
-    defaults = {"backend": schema.BACKEND, "recipe": schema.RECIPE, "dtype": schema.DTYPE}.get(group)
-    edited = merge(node, choice.tree)
-    return schema.complete(defaults, edited, group) if defaults and choice.tree else edited
-
-
-def _resolve(config: Tree, kernel: str) -> Tree:
-    """Fill in ${…} interpolations. Most cases have none, and OmegaConf takes milliseconds."""
-    live = {key: node for key, node in config.items() if "${" in json.dumps(node)}
-    if not live:
-        return config
-    try:
-        context = {key: node for key, node in config.items() if key in live or f"${{{key}" in json.dumps(live)}
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(context), resolve=True)
-    except OmegaConfBaseException as error:
-        raise UsageError(f"kernel={kernel}: {error.full_key}: {str(error).splitlines()[0]}") from None
-    return config | resolved
+    if group not in SCHEMAS:
+        return merge(node, choice.tree)
+    cleared = {key: schema.defaults(SCHEMAS[group]).get(key) for key, value in choice.tree.items() if value is None}
+    return schema.complete(SCHEMAS[group], choice.tree, group, node) | cleared

@@ -6,6 +6,7 @@ import symtable
 import tokenize
 from pathlib import Path
 
+from runner.config import BackendConfig
 from runner.errors import UsageError, suggestion
 from runner.plan import schema
 from runner.plan.trees import Tree
@@ -20,7 +21,7 @@ def impl_backend(spec: str) -> Tree:
         path = Path(source).expanduser().resolve()
         _check_file(path, function.split(".")[0])
         source = str(path)
-    return schema.BACKEND | {"_target_": f"{source}:{function}"}
+    return schema.defaults(BackendConfig) | {"_target_": f"{source}:{function}"}
 
 
 def _check_file(path: Path, function: str) -> None:

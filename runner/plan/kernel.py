@@ -1,23 +1,45 @@
 """One kernel's config, and the shapes, dtypes, recipes and backends that apply to it."""
 
+import copy
 from functools import cached_property
 
+from runner.config import BackendConfig, DtypeConfig, KernelConfig, RecipeConfig
 from runner.errors import UsageError, suggestion
 from runner.plan import schema
 from runner.plan.catalog import Catalog
 from runner.plan.trees import Tree, merge
 
-TABLES = ("shapes", "default_shape", "dtypes", "recipes", "backends", "baselines", "description")
+TABLES = ("shapes", "default_shape", "dtypes", "recipes", "edges", "backends", "baselines", "description")
+SCHEMAS = {"backend": BackendConfig, "recipe": RecipeConfig, "dtype": DtypeConfig}
 
 
 class Kernel:
-    def __init__(self, catalog: Catalog, name: str, edits: Tree | None = None) -> None:
+    def __init__(self, catalog: Catalog, name: str) -> None:
         self.catalog, self.name = catalog, name
         self.where = catalog.where("kernel", name)
-        written = schema.complete_kernel(catalog.option("kernel", name), self.where)
-        self.config = schema.complete_kernel(merge(written, edits), self.where)
-        self.operator = {"name": name} | {key: value for key, value in self.config.items() if key not in TABLES}
-        self.option_defaults: Tree = written["options"]
+        self.config = self.written = schema.complete_kernel(catalog.option("kernel", name), self.where)
+        self.option_defaults: Tree = self.config["options"]
+        self._nodes: dict[tuple[str, str], Tree] = {}
+        self._shape_files: dict[str, str] = {}
+
+    def edited(self, edits: Tree) -> "Kernel":
+        """With the values of overrides such as kernel.causal=true."""
+        kernel = copy.copy(self)
+        cleared = {key: schema.defaults(KernelConfig).get(key) for key, value in edits.items() if value is None}
+        kernel.config = schema.complete_kernel(edits, self.where, self.written | cleared)
+        for option, value in kernel.config["options"].items():
+            if not schema.same_kind(value, default := self.option_defaults.get(option)):
+                raise UsageError(f"kernel.{option} must be {schema.KINDS[type(default)]}, not {value!r}")
+        if edits.keys() & TABLES:  # what was worked out from the tables no longer holds
+            kernel._nodes = {}
+            for name in ("example_dims", "_shape_names"):
+                vars(kernel).pop(name, None)
+        return kernel
+
+    @property
+    def operator(self) -> Tree:
+        """What a case's config holds of it."""
+        return {"name": self.name} | {key: value for key, value in self.config.items() if key not in TABLES}
 
     def names(self, group: str) -> list[str]:
         """The options of a group that apply to this kernel."""
@@ -58,12 +80,17 @@ class Kernel:
         sizes = merge(self.config["shapes"].get(shape), self.catalog.option("shape", shape))
         return {name: value for name, value in sizes.items() if name != "name"}
 
+    def shape_file(self, shape: str) -> str:
+        if shape not in self._shape_files:
+            self._shape_files[shape] = self.catalog.where("shape", shape)
+        return self._shape_files[shape]
+
     def misfit(self, shape: str) -> str:
         """Why a shape does not apply."""
         sizes = self._sizes(shape)
         missing = [name for name in self.example_dims if name not in sizes]
         extra = [name for name in sizes if name not in self.example_dims]
-        where = self.catalog.where("shape", shape)
+        where = self.shape_file(shape)
         if not sizes and shape != "tiny" and shape in self.catalog.names("shape"):
             return f"{where} sets no dimension; {self.name} needs {', '.join(missing)}"
         if len(missing) > len(self.example_dims) / 2:  # another kernel's shape, not a mistyped one
@@ -75,24 +102,22 @@ class Kernel:
 
     def node(self, group: str, name: str) -> Tree:
         """One option of a group, as this kernel uses it."""
+        if (group, name) not in self._nodes:
+            self._nodes[group, name] = self._node(group, name)
+        return self._nodes[group, name]
+
+    def _node(self, group: str, name: str) -> Tree:
         if group == "shape":  # a file that several kernels share may hold more dimensions than this one has
             inline = self.config["shapes"].get(name) or {}
             if any(key not in self.example_dims for key in inline):
                 raise UsageError(self.misfit(name))
             return {key: value for key, value in self._sizes(name).items() if key in self.example_dims}
-        written = self.catalog.option(group, name)
-        if group == "dtype":
-            if name not in self.catalog.names("dtype"):
-                raise UsageError(
-                    f"{self.where}: unknown dtype '{name}'; {suggestion(name, self.catalog.names('dtype'))}"
-                )
-            return schema.complete(schema.DTYPE, written, self.catalog.where(group, name))
-        defaults = schema.BACKEND if group == "backend" else schema.RECIPE
-        shared = schema.complete(defaults, written, self.catalog.where(group, name))
-        own = self.config[f"{group}s"].get(name)
-        if group == "recipe" and own is not None:
-            shared = defaults  # a kernel's recipe replaces the general one of that name
-        node = schema.complete(shared, own or {}, f"{self.where}: {group}s.{name}")
+        if group == "dtype" and name not in (known := self.catalog.names("dtype")):
+            raise UsageError(f"{self.where}: unknown dtype '{name}'; {suggestion(name, known)}")
+        node = schema.complete(SCHEMAS[group], self.catalog.option(group, name), self.catalog.where(group, name))
+        if group != "dtype" and (own := self.config[f"{group}s"].get(name)) is not None:
+            shared = node if group == "backend" else None  # a kernel's recipe replaces the general one of that name
+            node = schema.complete(SCHEMAS[group], own, f"{self.where}: {group}s.{name}", shared)
         if group == "backend" and not isinstance(node["_target_"], str):
             raise UsageError(f"{self.where}: backends.{name} needs a _target_")
         return node

@@ -1,18 +1,17 @@
 """An experiment's `parts`, which are sweeps run as one, and its `stacks`, which add up the parts' times."""
 
 import fnmatch
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from runner.config import SWEEP_WIDE, StackConfig
 from runner.errors import UsageError, unknown
 from runner.plan import schema
-from runner.plan.axes import Axis, declared_axis
+from runner.plan.axes import overridden
 from runner.plan.case import Case
 from runner.plan.catalog import GROUPS, Catalog
+from runner.plan.overrides import Axis, declared_axis
 from runner.plan.trees import Tree
-
-STACK: Tree = {"backends": [], "without": []}
 
 
 @dataclass(frozen=True)
@@ -23,33 +22,33 @@ class Part:
 
 
 def _entries(axes: dict[str, Axis], key: str) -> dict[str, Tree]:
-    entries: Any = axes[key].values[0] if key in axes else {}
+    entries: Any = axes[key].values[0] if key in axes and not axes[key].deletes else {}
     if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
         raise UsageError(f"{key} must give a mapping for each name")
     return {str(name): entry for name, entry in entries.items()}
 
 
-def _part(name: str, entry: Tree, sweep_wide: Iterable[str]) -> Part:
+def _part(name: str, entry: Tree) -> Part:
     times = entry.get("times", 1)
     if type(times) is not int or times < 1:
         raise UsageError(f"parts.{name}: times must be a whole number from 1, not {times!r}")
     axes = [declared_axis(str(key), value) for key, value in entry.items() if key != "times"]
     for axis in axes:
-        if axis.key.split(".")[0] in sweep_wide:
+        if axis.key.split(".")[0] in SWEEP_WIDE:
             raise UsageError(f"parts.{name}: {axis.key} holds for the whole sweep, so it belongs outside the parts")
     return Part(name, {axis.key: axis for axis in axes}, times)
 
 
-def read_parts(catalog: Catalog, axes: dict[str, Axis], sweep_wide: Iterable[str]) -> list[Part]:
+def read_parts(catalog: Catalog, axes: dict[str, Axis]) -> list[Part]:
     """Each part with all its axes; a sweep that has no parts is one.
 
     A kernel, shape, dtype, backend or recipe on the command line keeps the parts that list it. If none does, it
     replaces what they list, as any other typed key does.
     """
     shared = {key: axis for key, axis in axes.items() if key not in ("parts", "stacks")}
-    parts = [_part(name, entry, sweep_wide) for name, entry in _entries(axes, "parts").items()] or [Part("", {})]
+    parts = [_part(name, entry) for name, entry in _entries(axes, "parts").items()] or [Part("", {})]
     typed = {key: axis for key, axis in shared.items() if axis.typed}
-    for group in (group for group in GROUPS if group in typed):
+    for group in (group for group in GROUPS if group in typed and not typed[group].deletes):
         wanted = list(dict.fromkeys(typed[group].choose([*catalog.names(group), *map(str, typed[group].values)])))
         kept = {part.name: part.axes[group].choose(wanted) for part in parts if group in part.axes}
         listed = {name for names in kept.values() for name in names}
@@ -58,12 +57,14 @@ def read_parts(catalog: Catalog, axes: dict[str, Axis], sweep_wide: Iterable[str
             parts = [part for part in parts if kept.get(part.name, True)]
             for part in (part for part in parts if part.name in kept):
                 part.axes[group] = Axis(group, kept[part.name], swept=True)
-    return [Part(part.name, shared | part.axes | typed, part.times) for part in parts]
+    return [Part(part.name, overridden(shared | part.axes, typed), part.times) for part in parts]
 
 
 def breakdown(axes: dict[str, Axis], planned: list[tuple[Part, list[Case]]]) -> Tree | None:
     """What a folder must remember to show the stacks: which cases can fill each part of each."""
-    stacks = {name: schema.complete(STACK, entry, f"stacks.{name}") for name, entry in _entries(axes, "stacks").items()}
+    stacks = {
+        name: schema.complete(StackConfig, entry, f"stacks.{name}") for name, entry in _entries(axes, "stacks").items()
+    }
     if not stacks:
         return None
     known = list(_entries(axes, "parts"))

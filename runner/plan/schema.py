@@ -1,65 +1,18 @@
-"""The keys that kernels, backends, recipes and settings may have, with their defaults and checks."""
+"""Holding configs to their structured configs, with errors of one line."""
 
+import functools
 import math
 from typing import Any
 
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.config import ABOVE_ZERO, CHOICES, KernelConfig, Settings
 from runner.errors import UsageError, suggestion, unknown
-from runner.plan.trees import Tree, leaves, merge
+from runner.plan.trees import Tree, merge, plain
 from runner.records.schema import blank
 
-KERNEL: Tree = {
-    "description": "",
-    "inputs": None,
-    "reference": None,
-    "oracle": None,
-    "cost": None,
-    "metrics": None,
-    "precision": "float64",
-    "tolerance": 1.0,
-    "options": {},
-    "positional": None,
-    "constants": [],
-    "inplace": [],
-    "cast": {},
-    "optional_outputs": [],
-    "axes": [],
-    "stages": [],
-    "default_shape": None,
-    "shapes": {},
-    "dtypes": ["bf16", "fp16", "fp32"],
-    "recipes": {},
-    "backends": {},
-    "baselines": [],
-}
-BACKEND: Tree = {
-    "_target_": None,
-    "knobs": {},
-    "requires": [],
-    "install": None,
-    "devices": ["cuda", "cpu"],
-    "min_sm": None,
-    "max_sm": None,
-    "dtypes": None,
-    "interpreter": None,
-    "environ": {},
-    "inplace": [],
-    "cast": {},
-    "adapt_inputs": None,
-    "adapt_outputs": None,
-    "metrics": None,
-    "flags": [],
-}
-RECIPE: Tree = {"inputs": {}, "scale": 1.0, "random_signs": False, "layout": None}
-DTYPE: Tree = {"torch": None}
-
-TARGETS = ("inputs", "reference", "oracle", "cost", "metrics")
-CHOICES = {
-    "device": ("auto", "cuda", "cpu"),
-    "mode": ("fwd", "bwd"),
-    "timer": ("auto", "cupti", "events", "graph", "wall", "none"),
-    "wandb.mode": ("auto", "online", "offline", "disabled"),
-}
-MAY_BE_ZERO = ("seed", "sampling.warmup_s", "sampling.budget_s", "sampling.precision")
+TARGETS = ("inputs", "reference", "oracle", "cost", "metrics", "check")
 KINDS = {
     dict: "a mapping",
     list: "a list",
@@ -68,23 +21,43 @@ KINDS = {
     float: "a number",
     int: "a whole number",
 }
+COUNTS = {"gpus": ("all", 1), "compile_workers": ("auto", 0)}  # a word, or a number from this one
 
 
-def same_kind(value: Any, example: Any) -> bool:
-    if isinstance(example, float):
-        return type(value) in (int, float) and math.isfinite(value)
-    return example is None or type(value) is type(example)
+@functools.cache
+def defaults(schema: type) -> Tree:
+    return plain(OmegaConf.structured(schema))
 
 
-def complete(defaults: Tree, node: Tree, where: str) -> Tree:
-    """`node` with the defaults filled in. An unknown key or a value of the wrong kind is refused."""
-    node = {key: value for key, value in node.items() if value is not None and key != "name"}
+@functools.cache
+def _scratch(schema: type) -> DictConfig:
+    """A node to try values on. That is a hundred times quicker than merging whole configs."""
+    return OmegaConf.structured(schema)
+
+
+def _typed(schema: type, key: str, value: Any, where: str = "") -> Any:
+    """`value` as the type of that key."""
+    *sections, name = key.split(".")
+    node = _scratch(functools.reduce(lambda outer, section: outer.__annotations__[section], sections, schema))
+    try:
+        node[name] = value
+    except (OmegaConfBaseException, TypeError) as error:
+        raise UsageError(f"{where}{key}: {str(error).splitlines()[0]}") from None
+    return value if isinstance(value, dict | list) or "${" in str(value) or value == "???" else node[name]
+
+
+def complete(schema: type, node: Tree, where: str, base: Tree | None = None) -> Tree:
+    """`node` over `base`, which is by default the schema's own values. An unknown key or a wrong type is refused."""
+    completed = dict(base or defaults(schema))
     for key, value in node.items():
-        if key not in defaults:
-            raise UsageError(f"{where}: unknown key '{key}'; {suggestion(str(key), defaults)}")
-        if not same_kind(value, defaults[key]):
-            raise UsageError(f"{where}: {key} must be {KINDS[type(defaults[key])]}, not {value!r}")
-    return merge(defaults, node)
+        if value is None or key == "name":
+            continue
+        if key not in completed:
+            raise UsageError(f"{where}: unknown key '{key}'; {suggestion(str(key), completed)}")
+        value = _typed(schema, key, value, f"{where}: ")
+        both = isinstance(value, dict) and isinstance(completed[key], dict)
+        completed[key] = merge(completed[key], value) if both else value
+    return completed
 
 
 def as_target(node: Any) -> Any:
@@ -92,8 +65,8 @@ def as_target(node: Any) -> Any:
     return {"_target_": node} if isinstance(node, str) else node
 
 
-def complete_kernel(node: Tree, where: str) -> Tree:
-    kernel = complete(KERNEL, node, where)
+def complete_kernel(node: Tree, where: str, base: Tree | None = None) -> Tree:
+    kernel = complete(KernelConfig, node, where, base)
     for key in ("inputs", "reference", "shapes", "dtypes"):
         if not kernel[key]:
             raise UsageError(f"{where}: a kernel needs '{key}'")
@@ -102,12 +75,12 @@ def complete_kernel(node: Tree, where: str) -> Tree:
         if target is not None and not (isinstance(target, dict) and isinstance(target.get("_target_"), str)):
             raise UsageError(f"{where}: {key} must name a function, as in my_module.{key}")
     kernel["backends"] = {name: as_target(entry) for name, entry in kernel["backends"].items()}
-    for table in ("shapes", "backends", "recipes"):
+    for table in ("shapes", "backends", "recipes", "edges"):
         kernel[table] = {str(name): entry for name, entry in kernel[table].items()}
         for name, entry in kernel[table].items():
             if not isinstance(entry, dict | None):
                 raise UsageError(f"{where}: {table}.{name} must be a mapping, not {entry!r}")
-    kernel["default_shape"] = str(kernel["default_shape"] or next(iter(kernel["shapes"])))
+    kernel["default_shape"] = kernel["default_shape"] or next(iter(kernel["shapes"]))
     for key, names, table in (
         ("default_shape", [kernel["default_shape"]], "shapes"),
         ("baselines", kernel["baselines"], "backends"),
@@ -115,9 +88,18 @@ def complete_kernel(node: Tree, where: str) -> Tree:
         for name in names:
             if name not in kernel[table]:
                 raise UsageError(f"{where}: {key} names '{name}'; {suggestion(str(name), kernel[table])}")
-    if kernel["tolerance"] <= 0 or kernel["precision"] not in ("float32", "float64"):
-        raise UsageError(f"{where}: tolerance must be above 0, and precision float32 or float64")
+    if not same_kind(kernel["tolerance"], 1.0) or kernel["tolerance"] < 0:
+        raise UsageError(f"{where}: tolerance must be a number, 0 or more")
+    if kernel["precision"] not in ("float32", "float64"):
+        raise UsageError(f"{where}: precision must be float32 or float64")
     return kernel
+
+
+def same_kind(value: Any, example: Any) -> bool:
+    """For a kernel's own dimensions and options, whose types are those of their first values."""
+    if isinstance(example, float):
+        return type(value) in (int, float) and math.isfinite(value)
+    return example is None or type(value) is type(example)
 
 
 def check_dims(dims: Tree, example: Tree, where: str) -> None:
@@ -132,26 +114,23 @@ def check_dims(dims: Tree, example: Tree, where: str) -> None:
             raise UsageError(f"{where}: {name} must be {KINDS[type(sample)]}, not {value!r}")
 
 
-def check_setting(key: str, value: Any, defaults: Tree) -> None:
-    default = dict(leaves(defaults))[key]
-    if key in CHOICES:
-        if value not in CHOICES[key]:
-            raise unknown(key, value, CHOICES[key])
-    elif key == "show" and isinstance(value, list):
-        for name in value:
-            if name not in blank():
-                raise unknown("field", name, blank())
-    elif key == "gpus":
-        if value != "all" and (type(value) is not int or value < 1):
-            raise UsageError(f"gpus must be a count or 'all', not {value!r}")
-    elif default is None or key == "baseline":
-        if not isinstance(value, str | None) or value == "":
-            raise UsageError(f"{key} must be text, not {value!r}")
-    else:
-        example = 1.0 if key == "timeout" else default
-        if not same_kind(value, example):
-            raise UsageError(f"{key} must be {KINDS[type(example)]}, not {value!r}")
-        if type(example) in (int, float) and (value < 0 or (value == 0 and key not in MAY_BE_ZERO)):
-            raise UsageError(f"{key} must be {'0 or more' if key in MAY_BE_ZERO else 'above 0'}, not {value}")
-        if key == "sampling.min_samples" and value < 2:
-            raise UsageError("sampling.min_samples must be 2 or more: an interval needs two samples")
+def setting(key: str, value: Any) -> Any:
+    """The value of a setting, as its type. An interpolation is left for when it has been resolved."""
+    if isinstance(value, str) and "${" in value:
+        return value
+    value = _typed(Settings, key, value)
+    if key in CHOICES and value not in CHOICES[key]:
+        raise unknown(key, value, CHOICES[key])
+    if key == "show" and (strays := [name for name in value if name not in blank()]):
+        raise unknown("field", strays[0], blank())
+    if key in COUNTS:
+        word, least = COUNTS[key]
+        if value != word and (type(value) is not int or value < least):
+            raise UsageError(f"{key} must be a count or '{word}', not {value!r}")
+    elif key == "sampling.min_samples" and value < 2:
+        raise UsageError("sampling.min_samples must be 2 or more: an interval needs two samples")
+    elif type(value) in (int, float) and not (0 < value < math.inf or (value == 0 and key not in ABOVE_ZERO)):
+        raise UsageError(f"{key} must be {'above 0' if key in ABOVE_ZERO else '0 or more'}, not {value}")
+    elif value in ("", "???"):
+        raise UsageError(f"{key} has no value")
+    return value

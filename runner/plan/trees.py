@@ -1,9 +1,29 @@
 """Nested dictionaries, never changed in place. They merge a hundred times faster than OmegaConf's nodes."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.errors import UsageError
+
 Tree = dict[str, Any]
+
+
+def plain(node: Any) -> Tree:
+    tree: Any = OmegaConf.to_container(node)
+    return tree
+
+
+@contextlib.contextmanager
+def resolving(where: str = "") -> Iterator[None]:
+    """Inside, an interpolation that cannot be resolved is an error of one line."""
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{where}{error.full_key}: {str(error).splitlines()[0]}") from None
 
 
 def merge(*trees: Tree | None) -> Tree:

@@ -1,39 +1,60 @@
 """A Hydra config source for YAML as people save it: any BOM, UTF-16, `.yml`, comments above `# @package`."""
 
-import codecs
+import functools
+import json
 import re
 from pathlib import Path
-from typing import Any
 
 import yaml
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import OmegaConf
 
 from runner.errors import UsageError
+from runner.plan.trees import Tree, plain, resolving
 
 SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 10_000, 32
 PACKAGE = re.compile(r"^\s*#\s*@package\s+(\S+)", re.MULTILINE)
 ODD_SPACE = re.compile("[\u00a0\u2007\u202f]")
 
 
-def decode(path: Path) -> str:
+def _read(path: Path) -> str:
+    if path.stat().st_size > MAX_BYTES:
+        raise UsageError(f"{path}: a config may take at most {MAX_BYTES // 2**20} MiB")
     data = path.read_bytes()
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return re.sub(r"\r\n?", "\n", data.decode(encoding))
+        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(
             f"{path}:{line}: byte 0x{data[error.start]:02x} is not UTF-8; save the file as UTF-8"
         ) from None
+
+
+def _refuse_excess(path: Path, text: str) -> None:
+    """Count the values that the file would hold with its aliases expanded, without expanding them."""
+    sizes: dict[str | None, int | None] = {}  # by anchor; None until that node ends
+    enclosing: list[tuple[str | None, int]] = []  # each open node's anchor, and the count where it began
+    count = 0
+    for event in yaml.parse(text, Loader=yaml.SafeLoader):
+        where = f"{path}:{event.start_mark.line + 1}"
+        if isinstance(event, yaml.AliasEvent):
+            if (size := sizes.get(event.anchor, 1)) is None:
+                raise UsageError(f"{where}: *{event.anchor} is inside the node that it stands for")
+            count += size
+        elif isinstance(event, yaml.CollectionStartEvent):
+            enclosing.append((event.anchor, count))
+            sizes[event.anchor], count = None, count + 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = enclosing.pop()
+            sizes[anchor] = count - before
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor], count = 1, count + 1
+        if len(enclosing) > MAX_DEPTH:
+            raise UsageError(f"{where}: nested more than {MAX_DEPTH} deep")
+        if count > MAX_VALUES:
+            raise UsageError(f"{where}: more than {MAX_VALUES:,} keys and values, counting what aliases stand for")
 
 
 def _refuse_misreadings(path: Path, node: yaml.Node | None) -> None:
@@ -57,18 +78,20 @@ def _refuse_misreadings(path: Path, node: yaml.Node | None) -> None:
             _refuse_misreadings(path, value)
 
 
-def _parse(path: Path, text: str) -> DictConfig:
+@functools.lru_cache(1024)  # Hydra loads a file again for each composition
+def _parse(path: Path, text: str) -> Tree:
     try:
+        _refuse_excess(path, text)
         root = yaml.compose(text, Loader=yaml.SafeLoader)
         if root is None or root.tag.endswith(":null"):
-            return OmegaConf.create({})
+            return {}
         if not isinstance(root, yaml.MappingNode):
             raise UsageError(
                 f"{path}:{root.start_mark.line + 1}: expected 'key: value' lines, with a space after the colon"
             )
         _refuse_misreadings(path, root)
-        config: Any = OmegaConf.create(text)
-        return config
+        with resolving(f"{path}: "):
+            return plain(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = "a tab; indent and separate with spaces" if "'\\t'" in str(error.problem) else error.problem
@@ -81,8 +104,8 @@ def _parse(path: Path, text: str) -> DictConfig:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UsageError(f"{path}:{line}: {error.reason}") from None
-    except OmegaConfBaseException as error:
-        raise UsageError(f"{path}: {error.full_key}: {str(error).splitlines()[0]}") from None
+    except RecursionError:  # aliases can nest what the text does not
+        raise UsageError(f"{path}: nested more than {MAX_DEPTH} deep") from None
 
 
 class SavedYaml(ConfigSource):
@@ -100,12 +123,13 @@ class SavedYaml(ConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = self.file(config_path)
         assert path is not None
-        text = decode(path)
+        text = _read(path)
         package = PACKAGE.search(text)
         # An experiment outside the global package would change nothing, silently.
         implied = "_global_" if config_path.startswith("experiment/") else None
         header = {"package": package[1] if package else implied}
-        return ConfigResult(provider=self.provider, path=self.full_path(), config=_parse(path, text), header=header)
+        config = OmegaConf.create(_parse(path, text))
+        return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
 
     def available(self) -> bool:
         return self.is_group("")

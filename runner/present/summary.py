@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from runner.present.breakdown import breakdowns, print_breakdowns
-from runner.present.table import Row, print_table
+from runner.present.scores import score_lines
+from runner.present.table import Row, console, print_table
 from runner.records.folder import RESULTS, read_manifest, read_records
 from runner.records.schema import FINE, STATUSES
 
@@ -26,7 +27,9 @@ def summarize(folder: Path, ids: Iterable[str]) -> int:
     if found:
         print_table(found)
         print_breakdowns(breakdowns(folder, read_records(folder)))
-    statuses = [row.cells[1] for row in found]
+        for line in score_lines(record for record in read_records(folder) if record["id"] in rows):
+            console().print(line)
+    statuses = [row.status for row in found]
     unfinished = f", {len(rows) - len(found)} not finished" * (len(found) < len(rows))
     print(f"{tally(statuses)}{unfinished}. Records: {folder / RESULTS}")
     return 0 if not unfinished and "pass" in statuses and all(status in FINE for status in statuses) else 1

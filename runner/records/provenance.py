@@ -2,26 +2,34 @@
 
 import functools
 import hashlib
+import json
 import os
 import re
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
-
-from runner.plan.case import digest
+from typing import Any
 
 PACKAGE = Path(__file__).parents[1]
 INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+MEASURING = ("measure", "checking", "timing", "edges")
 NATIVE = (".cu", ".cuh", ".cpp", ".cc", ".h", ".hpp")
 NOTABLE = re.compile(
     r"kernel_runner|triton|tilelang|mamba_ssm|flash.*|nvidia_cutlass_dsl|fastvideo_kernel|quack_kernels"
 )
+CHANGED = "changed while the case ran"  # in place of a digest, which no file has
+_dependencies: dict[str, str | None] = {}
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def file_digest(path: str | Path) -> str | None:
     try:
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
     except OSError:
         return None
 
@@ -29,7 +37,7 @@ def file_digest(path: str | Path) -> str | None:
 @functools.cache
 def harness_digest() -> str:
     """The code that takes every measurement."""
-    files = (path for folder in ("measure", "checking", "timing") for path in sorted(PACKAGE.glob(f"{folder}/**/*.py")))
+    files = (path for folder in MEASURING for path in sorted(PACKAGE.glob(f"{folder}/**/*.py")))
     return digest([file_digest(path) for path in files])
 
 
@@ -48,8 +56,16 @@ def notable_versions() -> dict[str, str]:
     return {name: version for name, version in sorted(packages().items()) if NOTABLE.fullmatch(name)}
 
 
-def loaded_sources() -> dict[str, str | None]:
-    """Digests of the loaded files that no package version stands for, and of native sources beside them."""
+def depends_on(path: str | Path) -> None:
+    """Call this before reading a file that is no Python module, so that an edit to it reruns the case."""
+    _dependencies.setdefault(os.path.abspath(path), file_digest(path))
+
+
+def loaded_sources(since: float) -> dict[str, str | None]:
+    """Digests of the loaded files that no package version stands for, and of native sources beside them.
+
+    A file written after `since`, when this process began, may no longer hold what was loaded.
+    """
     files = set()
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
@@ -63,7 +79,12 @@ def loaded_sources() -> dict[str, str | None]:
             files.add(Path(file))
     for folder in {file.parent for file in files if file.parent.is_dir()}:
         files.update(path for path in folder.iterdir() if path.suffix in NATIVE)
-    return {str(file): found for file in sorted(files) if (found := file_digest(file))}
+    return {str(file): _digest_as_of(file, since) for file in sorted(files) if file.exists()} | _dependencies
+
+
+def _digest_as_of(file: Path, since: float) -> str | None:
+    found = file_digest(file)
+    return CHANGED if file.stat().st_ctime >= since else found
 
 
 def _is_distributed(file: str) -> bool:

@@ -1,5 +1,5 @@
 # A sweep as a SLURM job array. docs/slurm.md says more.
-_target_: hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher
+_target_: hydra_plugins.kernel_runner.launchers.SlurmLauncher
 
 partition: null
 account: null
