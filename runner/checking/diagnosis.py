@@ -30,10 +30,20 @@ def diagnose(
         f"worst at {worst} is {got:.6g}, expected {expected:.6g}"
     )
     if not errors.mismatches:
-        gate = next(gate for gate, limit in truth.limits.items() if errors.gates[gate] > limit)
-        label = "rel_l2" if gate == "whole" else f"worst {gate.replace('_', ' ')} error"
-        sentence += f"; {label} {errors.gates[gate]:.2g} > {truth.limits[gate]:.2g}"
+        sentence += f"; {_excess(errors)}"
     return sentence, {"output": name, "index": worst, "count": count, "pattern": pattern}, ratios
+
+
+def _excess(errors: Errors) -> str:
+    """The first limit that is broken."""
+    gate = errors.failed[0]
+    error, limit = errors.gates[gate], errors.limits[gate]
+    if gate == "lost_row":
+        return f"rows that are all zero and should not be: {error:.0f}"
+    if gate == "bias":
+        return f"bias {error:.2g} > {limit:.2g}, with magnitudes too {'large' if errors.slope > 0 else 'small'}"
+    label = "rel_l2" if gate == "whole" else f"worst {gate.replace('_', ' ')} error"
+    return f"{label} {error:.2g} > {limit:.2g}"
 
 
 def _look(output: Tensor, truth: Truth, bad: Tensor, count: int) -> list[str]:

@@ -10,17 +10,19 @@ from runner.checking.subject import Subject
 WORST: dict[str, Callable[[list[float]], float]] = {"max_abs": max, "max_rel": max, "rel_l2": max, "cosine": min}
 
 
-def _output(errors: Errors, truth: Truth) -> dict[str, Any]:
+def _output(truth: Truth, errors: Errors) -> dict[str, Any]:
     """An output with a stray NaN has no meaningful error, however close the rest of it is."""
     meaningless = errors.mismatches and not truth.exact
     figures: dict[str, Any] = {key: math.nan if meaningless else getattr(errors, key) for key in WORST}
-    gates = {gate: {"error": errors.gates[gate], "limit": limit} for gate, limit in truth.limits.items()}
+    gates = {gate: {"error": errors.gates[gate], "limit": limit} for gate, limit in errors.limits.items()}
     return figures | {"mismatches": errors.mismatches, "gates": gates}
 
 
 def remarks(subject: Subject) -> tuple[list[str], list[str]]:
     """The flags and the notes that checking adds to the record's own."""
-    return list(subject.flags), list(subject.notes)
+    if not subject.is_judged:
+        return subject.flags, ["not checked: there is no reference, so this is a timing alone"]
+    return subject.flags, [f"weak: {doubt}" for doubt in subject.judge.doubts]
 
 
 def findings(subject: Subject) -> dict[str, Any]:
@@ -32,8 +34,10 @@ def findings(subject: Subject) -> dict[str, Any]:
         "output adapter": backend.adapt_outputs,
         "in-place inputs restored": backend.inplace or subject.operator.inplace,
     }
-    outputs = {name: _output(errors, subject.workload.truths[0][name]) for name, errors in subject.errors.items()}
+    outputs = {name: _output(*judged) for name, judged in subject.judge.judged.items()}
     fields: dict[str, Any] = {"outputs": outputs, "setup_s": subject.setup_s or None}
+    if subject.sensitivity:  # an integer output that changes at all has moved infinitely far
+        fields["sensitivity"] = {name: min(x, 1e6) for name, x in subject.sensitivity.items() if not math.isnan(x)}
     for key, worst in WORST.items():
         figures = [output[key] for output in outputs.values()]
         fields[key] = worst(figures) if figures and all(map(math.isfinite, figures)) else None

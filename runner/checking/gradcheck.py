@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from runner.checking.inputs import draw, is_float
+from runner.checking.randomness import Generators
 from runner.checking.results import leaves, name_outputs
 from runner.errors import one_line
 from runner.measure.spec import Backend, Conditions, Operator, Values, Wrong
@@ -29,17 +30,19 @@ def gradcheck(operator: Operator, backend: Backend, conditions: Conditions) -> s
         name: x.double() * (1 + 1e-3 * torch.rand_like(x, dtype=torch.float64)) if is_float(x) else x
         for name, x in values.items()
     }
+    generators = Generators(conditions.device, conditions.seed)
+    directions = torch.Generator(conditions.device).manual_seed(conditions.seed)
     try:
-        function = _first_output(operator, operator.wrap(backend.load()), backend.knobs)
+        function = _first_output(operator, operator.wrap(backend.load()), backend.knobs, generators)
         out = function(values)
     except Exception as error:
         return f"skipped: no float64 ({one_line(error)})"
-    exact = _first_output(operator, operator.oracle or operator.reference, {})(values)
+    exact = _first_output(operator, operator.oracle or operator.reference, {}, generators)(values)
     finite = exact.isfinite()
     if out.dtype != torch.float64 or (out - exact)[finite].norm() > 1e-11 * exact[finite].norm():
         return "skipped: it computes below float64"
 
-    weights = torch.randn_like(exact)[finite]
+    weights = torch.randn(exact.shape, generator=directions, device=conditions.device).to(exact)[finite]
     for name in (name for name, x in values.items() if is_float(x) and name not in operator.no_gradient):
         leaf = values[name].clone().requires_grad_()
         with torch.enable_grad():
@@ -49,7 +52,7 @@ def gradcheck(operator: Operator, backend: Backend, conditions: Conditions) -> s
             (gradient,) = torch.autograd.grad(loss, leaf)
         misses, size = [], float(gradient.norm()) / leaf.numel() ** 0.5
         for _ in range(DIRECTIONS):
-            direction = torch.randn_like(leaf)
+            direction = torch.randn(leaf.shape, generator=directions, device=conditions.device).to(leaf)
             direction /= direction.norm()
             ahead, behind = (function(values | {name: values[name] + s * direction})[finite] for s in (STEP, -STEP))
             slope = float(((ahead - behind) * weights).sum()) / (2 * STEP)
@@ -63,12 +66,17 @@ def gradcheck(operator: Operator, backend: Backend, conditions: Conditions) -> s
     return "pass"
 
 
-def _first_output(operator: Operator, function: Callable[..., Any], knobs: Any) -> Callable[[Values], Tensor]:
+def _first_output(
+    operator: Operator, function: Callable[..., Any], knobs: Any, generators: Generators
+) -> Callable[[Values], Tensor]:
     def call(values: Values) -> Tensor:
         own = {name: values[name].clone() for name in operator.inplace}
         args, keywords = operator.arguments(values | own)
+        generators.reset(values)
         result = function(*args, **keywords, **knobs)
-        result = result(*args, **keywords) if callable(result) else result
+        if callable(result):
+            generators.reset(values)
+            result = result(*args, **keywords)
         return next(x for x in leaves(name_outputs(result)).values() if is_float(x))
 
     return call

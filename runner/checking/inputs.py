@@ -1,5 +1,6 @@
 """Drawing inputs, and holding them in guarded buffers whose values can be swapped."""
 
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from runner.measure.spec import Conditions, Operator, Values
 from runner.measure.targets import parameters, torch_dtype
 
 GUARD = 512  # bytes of poison on each side of an input; it keeps the allocator's alignment
+UPSTREAM = "upstream gradient of "  # and an output's name: such an input goes to the backward
 
 
 def is_float(value: Any) -> bool:
@@ -36,6 +38,8 @@ def draw(operator: Operator, conditions: Conditions, index: int, cast: Mapping[s
             value = value * recipe.scale
         if recipe.random_signs and name not in operator.no_gradient:
             value = torch.where(torch.rand(value.shape, device=value.device) < 0.5, -value, value)
+        if recipe.negative and name not in operator.no_gradient and (value > 0).any() and (value < 0).any():
+            value = -value.abs()
         if name in cast:
             value = value.to(operator.dtype if cast[name] == "case" else torch_dtype(cast[name]))
         values[name] = value
@@ -43,7 +47,7 @@ def draw(operator: Operator, conditions: Conditions, index: int, cast: Mapping[s
 
 
 def _strides(x: Tensor, layout: str | None) -> tuple[int, ...]:
-    if layout is None or x.ndim == 0:
+    if layout in (None, "expanded") or x.ndim == 0:
         return x.stride()
     if layout not in ("padded", "interleaved"):
         raise ValueError(f"unknown layout '{layout}'; choose padded or interleaved")
@@ -55,19 +59,25 @@ def _strides(x: Tensor, layout: str | None) -> tuple[int, ...]:
     return (*outer, inner)
 
 
+def distinct(x: Tensor, like: Tensor | None = None) -> Tensor:
+    """`x` without the repeats along the axes on which it, or `like`, is expanded."""
+    return x[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in (x if like is None else like).stride())]
+
+
 def write(target: Tensor, value: Tensor) -> None:
     """copy_, but also into an expanded tensor."""
-    distinct = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
-    target[distinct].copy_(value[distinct])
+    distinct(target).copy_(distinct(value, like=target))
 
 
 class Slot:
     """One input's memory layout, with an image of those bytes, guards included, for each draw."""
 
-    def __init__(self, example: Tensor, layout: str | None) -> None:
+    def __init__(self, example: Tensor, layout: str | None, offset: int = 0) -> None:
+        """The example's address keeps its misalignment, and moves by `offset` elements more."""
         self.shape, self.dtype, self.strides = example.shape, example.dtype, _strides(example, layout)
         span = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        self.size = 2 * GUARD + -(-max(span, 0) * example.itemsize // 8) * 8
+        self.start = (GUARD + example.data_ptr() % (256 if example.is_cuda else 64)) // example.itemsize + offset
+        self.size = GUARD + -(-(self.start + max(span, 0)) * example.itemsize // 8) * 8
         self.images: list[Tensor] = []
 
     def add(self, value: Tensor) -> None:
@@ -80,7 +90,7 @@ class Slot:
     def view(self, memory: Tensor) -> Tensor:
         """A tensor on that memory, with a version counter of its own."""
         empty = torch.empty(0, dtype=self.dtype, device=memory.device)
-        return empty.set_(memory.untyped_storage(), GUARD // self.dtype.itemsize, self.shape, self.strides)
+        return empty.set_(memory.untyped_storage(), self.start, self.shape, self.strides)
 
 
 class Buffers:
@@ -100,11 +110,12 @@ class Buffers:
 
     def _reshaped(self, name: str) -> bool:
         tensor, slot = self.tensors[name], self.slots[name]
-        moved = tensor.numel() > 0 and tensor.data_ptr() != self.memory[name].data_ptr() + GUARD
+        moved = tensor.numel() > 0 and tensor.data_ptr() != self.memory[name].data_ptr() + slot.start * tensor.itemsize
         return moved or (tensor.shape, tensor.stride()) != (slot.shape, slot.strides)
 
     def damage(self, index: int, inplace: set[str]) -> str | None:
         """What has happened to the inputs since that draw was loaded, other than declared writes."""
+        changed = []
         for name, slot in self.slots.items():
             if self._reshaped(name):
                 return f"changed the shape, strides or storage of its input {name}"
@@ -114,6 +125,10 @@ class Buffers:
             write(slot.view(rest), slot.view(slot.images[index]))
             if not torch.equal(rest, slot.images[index]):
                 return f"wrote outside the elements of its input {name}"
-            if name not in inplace:
-                return f"changed its input {name} (if it should, declare +backend.inplace=[{name}])"
+            changed.append(name)
+        words = {name: "upstream" if name.startswith(UPSTREAM) else name for name in changed}
+        if undeclared := [name for name in changed if name not in inplace and words[name] not in inplace]:
+            names = list(dict.fromkeys(words.values()))
+            override = shlex.quote(f"+backend.inplace=[{','.join(names)}]")
+            return f"changed its input {undeclared[0]} (if it should, add {override} or, in Python, inplace={names})"
         return None

@@ -2,14 +2,15 @@
 
 import dataclasses
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from runner.measure.spec import Outputs, Values
+from runner.measure.spec import Outputs, Values, Wrong
 
 
 def _children(node: Any) -> dict[Any, Any] | None:
@@ -61,3 +62,27 @@ def split(found: Values, real: torch.dtype) -> tuple[Outputs, Values]:
     converted = {name: as_tensor(leaf, real) if is_numeric(leaf) else leaf for name, leaf in found.items()}
     tensors = {name: leaf for name, leaf in converted.items() if isinstance(leaf, Tensor)}
     return tensors, {name: leaf for name, leaf in converted.items() if name not in tensors}
+
+
+def matched(result: Any, names: list[str], wanted: list[str], literals: Values, optional: Sequence[str]) -> Values:
+    """A function's leaves under the reference's names. Raises Wrong unless the result has the reference's form.
+
+    `names` is the top level of the reference's result, `wanted` its tensors and numbers, and `literals` the rest.
+    """
+    named = name_outputs(result)
+    if isinstance(result, tuple | list) or _children(result) is None:
+        if len(named) > len(names):
+            raise Wrong(f"returns {len(named)} outputs, expected {len(names)}: {', '.join(names)}")
+        named = dict(zip(names, named.values(), strict=False))
+    found = {name: leaf for name, leaf in leaves(named).items() if leaf is not None}
+    if strays := [name for name in found if name not in wanted and name not in literals]:
+        raise Wrong(f"returns an output '{strays[0]}', expected {', '.join([*wanted, *literals])}")
+    for name, literal in literals.items():
+        leaf = found.get(name)
+        is_opaque = type(leaf).__eq__ is object.__eq__ and not isinstance(leaf, torch.dtype | Enum)
+        if type(leaf) is not type(literal) or not (is_opaque or leaf == literal):
+            raise Wrong(f"{name} is {'a tensor' if isinstance(leaf, Tensor) else repr(leaf)}, expected {literal!r}")
+    for name in wanted:
+        if name not in found and name not in optional:
+            raise Wrong(f"does not return {name}")
+    return {name: found[name] for name in wanted if name in found}

@@ -1,24 +1,26 @@
 """A backend bound to a workload. Every call gets values other than the last, and every result is checked."""
 
+import contextlib
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from runner.checking import poison
-from runner.checking.accuracy import Errors
-from runner.checking.diagnosis import diagnose
-from runner.checking.inputs import Buffers
+from runner.checking.answer import Answer
+from runner.checking.blindness import Probe
+from runner.checking.inputs import UPSTREAM, Buffers
+from runner.checking.judge import Judge, Result
 from runner.checking.precision import full_precision
-from runner.checking.results import as_tensor, is_numeric, leaves, name_outputs, split
-from runner.checking.rule import Rule
-from runner.checking.workload import DRAWS, UPSTREAM, Workload
+from runner.checking.workload import Workload
 from runner.measure.spec import Backend, Outputs, Values, Wrong, synchronize
 from runner.measure.targets import parameters
+
+Prepared = tuple[Callable[[], Any], Callable[[Any], Result]]  # a call, and what makes sense of its result
 
 
 @dataclass(frozen=True)
@@ -33,56 +35,62 @@ class Subject:
     def __init__(self, backend: Backend, workload: Workload) -> None:
         self.backend, self.workload = backend, workload
         self.operator, self.device = workload.operator, workload.conditions.device
-        self.errors: dict[str, Errors] = {}  # of the first draw, or of the call that failed
+        self.judge = Judge(backend, workload)
+        self.is_judged = bool(self.operator.reference or self.operator.check)
+        self.sensitivity: dict[str, float] = {}
         self.has_set_up = False
         self.reuses_output = False
         self.setup_s = 0.0
         self.calls = 0
-        self.flags: list[str] = []
-        self.notes: list[str] = []
-        self._rule = Rule(self.operator.check) if self.operator.check else None
-        self._result: Any = None
         self._upstream: Outputs = {}
-        self._accepted: list[Outputs] = [{} for _ in range(DRAWS)]
         self._function: Callable[..., Any]
-        self._first: tuple[Any, Callable[[Any], Outputs]]  # the first call's result, until it is judged
+        self._first: tuple[Any, Callable[[Any], Result]]  # the first call's result, until it is judged
+
+    @property
+    def flags(self) -> list[str]:
+        return ["weak"] * bool(self.judge.doubts) if self.is_judged else ["unchecked"]
 
     def set_up(self) -> None:
         """Import the function and call it once, which compiles and tunes it."""
-        started = time.perf_counter()
+        started, workload = time.perf_counter(), self.workload
         function = self.operator.wrap(self.backend.load())
-        inputs = self._inputs(self.workload.buffers.load(0))
+        inputs = self._inputs(workload.buffers.load(0))
         args, keywords = self.operator.arguments(inputs)
         _refuse_unknown_options(function, self.operator.options)
         self._function = partial(function, **self.backend.knobs) if self.backend.knobs else function
-        with (
-            torch.set_grad_enabled(self.workload.conditions.backward),
-            poison.poisoned_allocations(self.device),
-        ):
+        workload.reference.generators.reset(inputs)
+        with torch.set_grad_enabled(workload.conditions.backward), poison.poisoned_allocations(self.device):
             result = self._function(*args, **keywords)
         if callable(result):
             self._function, self.has_set_up = result, True
-        self._first = result, partial(self._outputs, inputs=inputs)
-        if self.has_set_up or self.workload.conditions.backward:
-            self._check_inputs(self.workload.buffers, 0)
-            run, collect = self._prepare(0, self.workload.buffers)
+        self._first = result, partial(self.judge.read, inputs=inputs, index=0)
+        if self.has_set_up or workload.conditions.backward:
+            self._check_inputs(workload.buffers, 0)
+            if workload.conditions.backward:  # a result of the wrong form could not be differentiated
+                self.judge.check_forms(self._forward(0, workload.buffers)[1]().outputs, 0)
+            run, collect = self._prepare(0, workload.buffers)
             self._first = run(), collect
         synchronize(self.device)
         self.setup_s = time.perf_counter() - started
 
-    def check_thoroughly(self) -> None:
-        """The checks that are too slow to repeat while timing."""
+    def check_first_call(self) -> None:
         result, collect = self._first
         del self._first
-        if not (self.operator.reference or self._rule):
-            self.flags.append("unchecked")
-            self.notes.append("not checked: there is no reference, so this is a timing alone")
+        if self.is_judged:
+            self._check_inputs(self.workload.buffers, 0)
+            self._judge(collect(result), 0, "")
+
+    def check_second_call(self) -> Outputs:
+        """On the same values, with all free memory poisoned."""
+        return self._checked(0, self.workload.buffers, "in its second call, ")
+
+    def check_thoroughly(self) -> None:
+        """The checks that are too slow to repeat while timing."""
+        self.check_first_call()
+        if not self.is_judged:
             return
-        self._check_inputs(self.workload.buffers, 0)
-        self._judge(collect(result), 0, "")
-        del result, collect
-        first = self._checked(0, self.workload.buffers, "in its second call, ")
-        second = self._checked(1, self.workload.buffers, "with new values in the same buffers, ", stale=first)
+        first = self.check_second_call()
+        second = self._checked(1, self.workload.buffers, "with new values in the same buffers, ")
         fresh = [name for name in first if name in second and not self._is_input(first[name])]
         self.reuses_output = any(first[n].numel() and first[n].data_ptr() == second[n].data_ptr() for n in fresh)
         poison.spoil([*first.values(), *second.values()])
@@ -92,32 +100,62 @@ class Subject:
         poison.spoil(self._checked(0, self.workload.other_buffers(), "with its inputs at new addresses, ").values())
 
     def probe(self) -> None:
-        """Look for inputs whose values could hide a fault."""
+        """Look for inputs whose values could hide a fault, and try values that would reveal it."""
+        if self.operator.reference and not self.operator.check:
+            probe = Probe(self.workload, list(self.judge.accepted[0]), self._attempt)
+            self.sensitivity = probe.sensitivity
+            probe.run(self.has_set_up)
+            self.judge.doubts += probe.notes
 
-    def _checked(self, index: int, buffers: Buffers, circumstance: str, stale: Outputs | None = None) -> Outputs:
-        with poison.poisoned_allocations(self.device), poison.poisoned_empties():
+    def _attempt(self, answer: Answer, circumstance: str) -> None:
+        before = dict(self.judge.judged), list(self.judge.doubts)
+        with self.workload.extra(answer) as index:
+            try:
+                poison.spoil(self._checked(index, self.workload.buffers, circumstance).values())
+            finally:
+                self.judge.accepted.pop(index, None)
+                self.judge.judged, self.judge.doubts = before
+
+    def _checked(self, index: int, buffers: Buffers, circumstance: str) -> Outputs:
+        result = self._poisoned_call(index, buffers, poison.POISON)
+        try:
+            self._judge(result, index, circumstance)
+        except Wrong as wrong:
+            if index and self.judge.repeats_itself(result.outputs, wrong):
+                reason = f"stale: {circumstance}it repeats its previous result (is it cached, or an input ignored?)"
+                raise Wrong(reason, wrong.details, wrong.ratios) from None
+            raise
+        return result.outputs
+
+    def _poisoned_call(self, index: int, buffers: Buffers, byte: int) -> Result:
+        with poison.poisoned_allocations(self.device, byte), poison.poisoned_empties(byte):
             run, collect = self._prepare(index, buffers)
             result = run()
         synchronize(self.device)
         self._check_inputs(buffers, index)
-        outputs = collect(result)
-        try:
-            self._judge(outputs, index, circumstance)
-        except Wrong as wrong:
-            if stale and wrong.ratios is not None and all(_same(outputs[n], self._accepted[0][n]) for n in stale):
-                reason = f"stale: {circumstance}it repeats its previous result (is it cached?)"
-                raise Wrong(reason, wrong.details, wrong.ratios) from None
-            raise
-        return outputs
+        return collect(result)
+
+    def _judge(self, result: Result, index: int, circumstance: str) -> None:
+        def is_unwritten(name: str, places: Tensor) -> bool:
+            """Those elements have the poison's bits. They were not computed if they follow a change of poison."""
+            with contextlib.suppress(Exception):
+                poison.spoil(result.outputs.values(), poison.OTHER_POISON)
+                again = poison.bits(
+                    self._poisoned_call(index, self.workload.buffers, poison.OTHER_POISON).outputs[name]
+                )
+                return bool((again[places] == poison.pattern(poison.OTHER_POISON, again.itemsize)).any())
+            return False
+
+        self.judge.judge(result, index, circumstance, is_unwritten)
 
     def metrics(self) -> dict[str, float]:
         """The operator's and the backend's own figures about the accepted result of the first draw."""
         found: dict[str, float] = {}
-        outputs, values = self._accepted[0], self.workload.first_values
+        outputs, values = self.judge.accepted[0], self.workload.first_values
         with full_precision():
-            if self.operator.metrics:
+            if self.operator.metrics and outputs:
                 found |= self.operator.metrics(outputs, values)
-            if self.backend.metrics:
+            if self.backend.metrics and outputs:
                 found |= self.backend.metrics(outputs, {**values, **self.operator.options, **self.backend.knobs})
         return {name: float(value) for name, value in found.items()}
 
@@ -126,19 +164,17 @@ class Subject:
         buffers = self.workload.buffers
         run, collect = self._prepare(index, buffers)
 
-        def check(result: Any) -> None:
-            if "unchecked" in self.flags:
-                return
+        def check(returned: Any) -> None:
             try:
                 self._check_inputs(buffers, index)
-                outputs = collect(result)
-                self._judge(outputs, index, f"right at first, but in call {self.calls} ")
+                result = collect(returned)
+                self._judge(result, index, f"right at first, but in call {self.calls} ")
             except Wrong as wrong:
                 wrong.culprit = self.backend
                 raise
-            poison.spoil(outputs.values())
+            poison.spoil(result.outputs.values())
 
-        return Call(run, check)
+        return Call(run, check if self.is_judged else lambda returned: None)
 
     def stage_unseen(self, number: int) -> Call:
         """A forward call that can be timed but not checked."""
@@ -147,129 +183,71 @@ class Subject:
 
     def _inputs(self, values: Values) -> Values:
         inputs = {name: value for name, value in values.items() if not name.startswith(UPSTREAM)}
-        return inputs | {name: inputs[name].detach().requires_grad_() for name in self.workload.leaves}
+        return inputs | {
+            name: inputs[name].detach().requires_grad_() for name in self.workload.reference.differentiated
+        }
 
-    def _prepare(self, index: int, buffers: Buffers) -> tuple[Callable[[], Any], Callable[[Any], Outputs]]:
-        self.calls += 1
+    def _bound(self, index: int, buffers: Buffers) -> tuple[Values, Callable[[], Any]]:
+        """Load a draw, and put the random generators back. Gives the values and the call."""
         values = buffers.load(index)
         inputs = self._inputs(values)
         args, keywords = self.operator.arguments(inputs)
-        forward = self.operator.bind(self._function, *args, **keywords)
-        if not self.workload.conditions.backward:
-            return forward, lambda result: self._outputs(result, inputs)
+        self.workload.reference.generators.reset(inputs)
+        return values | inputs, self.operator.bind(self._function, *args, **keywords)
 
-        upstream = {name.removeprefix(UPSTREAM): x for name, x in values.items() if name.startswith(UPSTREAM)}
-        leaves = {f"d{name}": inputs[name] for name in self.workload.leaves}
+    def _forward(self, index: int, buffers: Buffers) -> tuple[Values, Callable[[], Result]]:
+        """The values, and a call that autograd records."""
+        values, forward = self._bound(index, buffers)
 
-        def recorded() -> Outputs:
+        def recorded() -> Result:
             with torch.enable_grad():
-                return self._outputs(forward(), inputs)
+                return self.judge.read(forward(), values, index)
 
-        def backward(outputs: Outputs) -> Outputs:
-            seeds = upstream or self._own_upstream(outputs)
-            if not seeds or not all(outputs[name].requires_grad for name in seeds):
+        return values, recorded
+
+    @cached_property
+    def _spare_buffers(self) -> Buffers:
+        return self.workload.other_buffers()
+
+    def _prepare(self, index: int, buffers: Buffers) -> Prepared:
+        self.calls += 1
+        conditions = self.workload.conditions
+        if not conditions.backward:
+            values, call = self._bound(index, buffers)
+            return call, partial(self.judge.read, inputs=values, index=index)
+        later = [self._forward(int(not index), self._spare_buffers)[1]] if conditions.recipe.forwards > 1 else []
+        values, forward = self._forward(index, buffers)
+        upstream = {name.removeprefix(UPSTREAM): x for name, x in values.items() if name.startswith(UPSTREAM)}
+        leaves = {f"d{name}": values[name] for name in self.workload.reference.differentiated}
+
+        def forwards() -> list[Result]:
+            return [forward(), *(other() for other in later)]
+
+        def backward(results: list[Result]) -> Result:
+            result = results[0]
+            seeds = upstream or self._own_upstream(result.outputs)
+            if not seeds or not all(result.outputs[name].requires_grad for name in seeds):
                 raise NotImplementedError("has no backward: its output does not require a gradient")
-            roots = [outputs[name] for name in seeds]
+            roots = [result.outputs[name] for name in seeds]
             found = torch.autograd.grad(roots, list(leaves.values()), list(seeds.values()), allow_unused=True)
-            return outputs | dict(zip(leaves, found, strict=True))
+            return Result(result.returned, result.outputs | dict(zip(leaves, found, strict=True)))
 
-        if self.workload.conditions.with_forward and self._accepted[0]:  # by now its forms are known to be right
-            return lambda: backward(recorded()), lambda outputs: outputs
-        outputs = recorded()
-        self._check_forms(outputs, index)
-        if self.workload.conditions.with_forward:
-            self._own_upstream(outputs)
-            return lambda: backward(recorded()), lambda outputs: outputs
-        return partial(backward, outputs), lambda outputs: outputs
+        if conditions.with_forward:
+            return lambda: backward(forwards()), lambda result: result
+        return partial(backward, forwards()), lambda result: result
 
     def _own_upstream(self, outputs: Outputs) -> Outputs:
         """With no reference, the upstream gradients take their shapes from the function's own first result."""
-        if not self._upstream and not self.operator.reference:
-            self._upstream = {name: torch.randn_like(x) for name, x in outputs.items() if x.requires_grad}
+        self._upstream = self._upstream or {n: torch.randn_like(x) for n, x in outputs.items() if x.requires_grad}
         return self._upstream
-
-    def _outputs(self, result: Any, inputs: Values) -> Outputs:
-        """A result's tensors under the reference's names. Optional outputs may be left off."""
-        if self.backend.adapt_outputs:
-            with torch.set_grad_enabled(self.workload.conditions.backward):
-                result = self.backend.adapt_outputs(result)
-        workload, inplace = self.workload, self.operator.inplace
-        self._result = result if self._rule else None
-        if not self.operator.reference:
-            return split(leaves(name_outputs(result)), workload.real)[0]
-        names = workload.returned
-        if result is None or not names:  # an in-place kernel need not return what it changed
-            result = [inputs[name] for name in inplace or self.backend.inplace][: len(names)]
-        named = name_outputs(result)
-        if isinstance(result, tuple | list) or (list(named) == ["out"] and not isinstance(result, Mapping)):
-            if len(named) > len(names):
-                raise Wrong(f"returns {len(named)} outputs, expected {len(names)}: {', '.join(names)}")
-            named = dict(zip(names, named.values(), strict=False))
-        found, literals = leaves(named), workload.literals[0]
-        wanted = [name for name in workload.truths[0] if name.partition(".")[0] in names or name in names]
-        if strays := [name for name, x in found.items() if name not in (*wanted, *literals) and x is not None]:
-            raise Wrong(f"returns an output '{strays[0]}', expected {', '.join([*wanted, *literals])}")
-        for name, literal in literals.items():
-            if type(found.get(name)) is not type(literal) or found.get(name) != literal:
-                raise Wrong(f"{name} is {type(found.get(name)).__name__}, expected {literal!r}")
-        outputs = {name: found[name] for name in wanted if found.get(name) is not None}
-        for name in wanted:
-            if name not in outputs and name not in self.operator.optional_outputs:
-                raise Wrong(f"does not return {name}")
-        outputs |= {
-            n: as_tensor(x, workload.real) for n, x in outputs.items() if n in workload.numbers and is_numeric(x)
-        }
-        return outputs | {f"input {name}": inputs[name] for name in inplace}
 
     def _is_input(self, output: Tensor) -> bool:
         addresses = (memory.data_ptr() for memory in self.workload.buffers.memory.values())
         return output.untyped_storage().data_ptr() in addresses
 
     def _check_inputs(self, buffers: Buffers, index: int) -> None:
-        if not (self.operator.reference or self._rule):
-            return
-        if damage := buffers.damage(index, {*self.operator.inplace, *self.backend.inplace}):
+        if self.is_judged and (damage := buffers.damage(index, {*self.operator.inplace, *self.backend.inplace})):
             raise Wrong(damage)
-
-    def _check_forms(self, outputs: Outputs, index: int) -> None:
-        for name, output in outputs.items() if self.operator.reference else ():
-            truth = self.workload.truths[index][name]
-            # A subclass could put off its work until it is looked at.
-            if type(output) not in (Tensor, torch.nn.Parameter) or output.layout != torch.strided:
-                raise Wrong(
-                    f"{name} is {'missing' if output is None else type(output).__name__}, expected a plain tensor"
-                )
-            for aspect in ("shape", "dtype", "device"):
-                got, expected = getattr(output, aspect), getattr(truth, aspect)
-                if got != expected:
-                    got, expected = (list(x) if aspect == "shape" else x for x in (got, expected))
-                    raise Wrong(f"{name} has {aspect} {got}, expected {expected}")
-
-    def _judge(self, outputs: Outputs, index: int, circumstance: str) -> None:
-        self._check_forms(outputs, index)
-        accepted, truths = self._accepted[index], self.workload.truths[index]
-        # Bits that have passed before need no arithmetic.
-        novel = {name: x for name, x in outputs.items() if name not in accepted or not _same(x, accepted[name])}
-        errors = {name: truths[name].errors(output) for name, output in novel.items() if name in truths}
-        if self._rule and novel:
-            self.errors = self.errors or errors
-            self._rule.enforce(self._result, self.workload.expected[index], self.workload.inputs[index], circumstance)
-        for name, output in novel.items():
-            if (
-                name in truths
-                and (truths[name].is_gradient or not self._rule)
-                and not truths[name].accepts(errors[name])
-            ):
-                self.errors |= errors
-                sentence, facts, ratios = diagnose(name, output, truths[name], errors[name], self.operator.axes)
-                raise Wrong(circumstance + sentence, {"wrong": facts}, ratios)
-            if name not in accepted:
-                accepted[name] = output.detach().clone()
-        self.errors = self.errors or errors
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(poison.bits(a), poison.bits(b))
 
 
 def _refuse_unknown_options(function: Callable[..., Any], options: Mapping[str, Any]) -> None:
