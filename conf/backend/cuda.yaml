@@ -4,3 +4,4 @@ install: pip install cuda-bindings
 devices: [cuda]
 min_sm: 90
 max_sm: 90
+compile_ahead: true

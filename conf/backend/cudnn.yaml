@@ -2,3 +2,4 @@
 devices: [cuda]
 min_sm: 80
 dtypes: [bf16, fp16]
+compile_ahead: true

@@ -5,3 +5,4 @@ devices: [cuda]
 min_sm: 90
 max_sm: 90
 dtypes: [bf16, fp16]
+compile_ahead: true

@@ -7,3 +7,4 @@ max_sm: 110  # release b19 does not compile for sm_120
 dtypes: [bf16, fp16]
 environ:
   FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED: "1"  # keep compiled kernels between cases
+compile_ahead: true

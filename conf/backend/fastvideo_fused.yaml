@@ -3,3 +3,4 @@ requires: [fastvideo, triton]
 install: pip install --no-deps fastvideo==0.2.1
 devices: [cuda]
 min_sm: 80
+compile_ahead: true

@@ -33,11 +33,13 @@ backends:
   loop: runner.kernels.dsa_index.torch_schedules.head_by_head
   compile:
     knobs: {formula: runner.kernels.dsa_index.torch_schedules.on_tensor_cores, max_autotune: true}
+    compile_ahead: false  # max-autotune keeps on disk what it has timed
   native_matmul:
     _target_: runner.kernels.dsa_index.torch_schedules.in_one_kernel
     requires: [triton, torch._inductor.compile_fx]
     devices: [cuda]
     min_sm: 80
     dtypes: [bf16, fp16]
+    compile_ahead: true
 
 baselines: [compile, loop, eager]

@@ -34,6 +34,7 @@ backends:
     install: pip install flashinfer-python==0.6.17 'nvidia-cutlass-dsl[cu13]==4.5.3'
     devices: [cuda]
     min_sm: 100
+    compile_ahead: false  # its first call runs the autotuner
   flashinfer_cudnn: {<<: *mm_fp4, knobs: {engine: cudnn}}
   flashinfer_cutlass: {<<: *mm_fp4, knobs: {engine: cutlass}}
 
