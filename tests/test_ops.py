@@ -113,7 +113,11 @@ def test_a_plan_serves_only_the_layout_and_options_that_it_was_made_for(monkeypa
     x = torch.ones(8, 16)
     calls = [(x, 1), (x, True), (x, 2), (x[:4], 1), (x.T.contiguous().T, 1), (x.int(), 1)]
     calls += [(torch.ones(129)[1:].view(8, 16), 1), (x.clone().requires_grad_(), 1)]
-    with mock.patch("torch.Tensor.device", torch.device("cuda", 0)), mock.patch("torch.cuda.current_device", int):
+    with (
+        mock.patch.multiple(torch.Tensor, is_cuda=True, get_device=lambda _: 0),
+        mock.patch.multiple(torch.cuda, current_device=int, set_device=int),
+        mock.patch.object(plans, "_thread", threading.local()),
+    ):
         for tensor, option in calls * 2:
             call((tensor,), option)
         assert call((2 * x,), 1).sum() == -256 and len(made) == len(calls)

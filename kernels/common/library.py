@@ -90,6 +90,8 @@ def define(
         return fake(*(arguments + defaults[len(arguments) :])[:-1])
 
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    if not backward:  # the op itself refuses gradients, so PyTorch's stand-in for a backward would only cost time
+        LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(op, run_fake, lib=LIBRARY)
     return op
 

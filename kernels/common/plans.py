@@ -6,6 +6,7 @@ launches. A plan may look at shapes, strides, dtypes, devices and 16-byte alignm
 hold on to the tensors that were planned with.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 Run = Callable[..., Any]
 MOST_PLANS = 1024  # of one kernel; a decoding loop meets a new length at every step
+_thread = threading.local()
 
 
 def planned(plan: Callable[..., Run]) -> Run:
@@ -21,12 +23,14 @@ def planned(plan: Callable[..., Run]) -> Run:
     runs: dict[tuple[Any, ...], Run] = {}
 
     def call(tensors: Sequence[Any], *options: Any) -> Any:
-        device = tensors[0].device
-        if torch.compiler.is_compiling() or device.type != "cuda":  # no launch here is worth shortening
-            return plan(*tensors, *options)(*tensors)
-        if device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):
+        if torch.compiler.is_compiling() or (index := tensors[0].get_device()) < 0 or not tensors[0].is_cuda:
+            return plan(*tensors, *options)(*tensors)  # no launch here is worth shortening
+        if index != torch.cuda.current_device():
+            with torch.cuda.device(index):
                 return call(tensors, *options)
+        if not hasattr(_thread, "has_context"):  # a new thread has no CUDA context, and TMA descriptors need one
+            torch.cuda.set_device(index)
+            _thread.has_context = True
         layouts = [
             x if x is None else (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() & 15, x.requires_grad)
             for x in tensors

@@ -38,7 +38,9 @@ IN_KERNEL_ORDER = operator.itemgetter(*map(TENSORS.index, KERNEL_TENSORS))
 @functools.cache
 def _compiled(layer: Layer, stage: str) -> Any:
     program = tilelang_scan.program(layer) if stage == "scan" else tilelang_segments.program(layer, stage == "outputs")
-    return tilelang.compile(program, target="cuda -arch=sm_90a", pass_configs=PASSES, compile_flags=["--ftz=true"])
+    kernel = tilelang.compile(program, target="cuda -arch=sm_90a", pass_configs=PASSES, compile_flags=["--ftz=true"])
+    # TileLang's wrapper only allocates outputs, and we bring our own. The host function inside checks the arguments.
+    return getattr(getattr(kernel, "adapter", None), "executable", kernel)
 
 
 def _layer(given: dict[str, Tensor], tf32: bool, chunk_size: int | None, threads: int | None) -> Layer:

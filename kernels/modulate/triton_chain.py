@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runner.kernels.common.checks import expect
+from runner.kernels.common.devices import is_hopper
 from runner.kernels.common.plans import Run
 from runner.kernels.common.triton_tools import Launcher
 from runner.kernels.modulate.triton_tiles import check_rows, load_row, load_table, load_table_row, warps_for
@@ -62,16 +63,18 @@ def _chain(
         loaded = loaded + (x, branch)  # noqa: RUF005
     row, nan_if_unknown = load_table_row(Index + token * index_stride, table_rows)
 
+    lasts = ()  # type: tuple[tl.tensor, ...]
     hiddens = ()  # type: tuple[tl.tensor, ...]
     x_squares, hidden_squares = tl.zeros([PIECE], tl.float32), tl.zeros([PIECE], tl.float32)
     for i in tl.static_range(PIECES):
         columns, x, branch = i * PIECE + lanes, loaded[2 * i], loaded[2 * i + 1] * nan_if_unknown
         hidden = x + load_table(Tables + 2 * step, table_strides, row, columns, C) * branch
         last = hidden + load_table(Tables + 5 * step, table_strides, row, columns, C) * branch
-        tl.store(Last + place * C + columns, last, columns < C)
-        hiddens = hiddens + (hidden,)  # noqa: RUF005
+        hiddens, lasts = hiddens + (hidden,), lasts + (last,)  # noqa: RUF005
         x_squares += x * x
         hidden_squares += hidden * hidden
+    for i in tl.static_range(PIECES):  # after the gates' loads, since no load can move ahead of a store
+        tl.store(Last + place * C + i * PIECE + lanes, lasts[i], i * PIECE + lanes < C)
 
     x_sum, hidden_sum = tl.split(tl.sum(tl.join(x_squares, hidden_squares), 0))
     x_factor, hidden_factor = tl.rsqrt(x_sum * (1 / C) + eps) * nan_if_unknown, tl.rsqrt(hidden_sum * (1 / C) + eps)
@@ -96,11 +99,15 @@ def plan(
     if 0 in shape:
         return lambda x, *_: tuple(x.new_empty(shape) for _ in range(3))
     warps = warps or warps_for(width)
+    piece = warps * 32 * 8  # 16 bytes for each thread
+    # Three pieces fit in 80 registers, and three such programs then share an SM. With two, the memory is often idle.
+    limits = {"maxnreg": 80} if is_hopper(x) and x.itemsize == 2 and warps == 8 and width <= 3 * piece else {}
     launch = Launcher(
         *(_chain, batch * tokens, x),
         *(x.stride(), branch.stride(), index.stride(0), weights.stride(), tables.stride()[1:], tables.stride(0)),
-        *(tokens, tables.shape[1], eps, width, warps * 32 * 8),
+        *(tokens, tables.shape[1], eps, width, piece),
         num_warps=warps,
+        **limits,
     )
 
     def run(x: Tensor, *others: Tensor) -> tuple[Tensor, Tensor, Tensor]:
