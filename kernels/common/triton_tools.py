@@ -57,7 +57,7 @@ class Launcher:
     the same dtypes and alignment.
     """
 
-    def __init__(self, kernel: Any, programs: int, like: torch.Tensor, *fixed: Any, **options: Any) -> None:
+    def __init__(self, kernel: Any, programs: int, like: torch.Tensor, /, *fixed: Any, **options: Any) -> None:
         on_device_of(like)  # refuses a CPU tensor now, not at the first call
         self.kernel, self.grid, self.device = kernel, (programs, 1, 1), like.device
         self.fixed, self.options = fixed, {"enable_fp_fusion": True} | options

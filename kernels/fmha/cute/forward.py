@@ -19,6 +19,8 @@ from runner.kernels.fmha.cute import kernel
 from runner.kernels.fmha.cute.schedule import make_schedule
 from runner.kernels.fmha.cute.tiling import choose
 
+KNOBS = ("p_path", "pv_width", "warpgroups", "block_n", "stages")
+
 
 @functools.cache
 def _compiled(tiling: Tiling, dtype: torch.dtype) -> Any:
@@ -37,12 +39,12 @@ def _check(q: Tensor, k: Tensor, v: Tensor, splits: int | None) -> None:
 
 
 def _plan_launch(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, normalize: bool, splits: int | None, *knobs: Any
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, normalize: bool, splits: int | None, knobs: dict[str, Any]
 ) -> Run:
     """Gives a function of q, k, v and the outputs."""
     (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, value_dim) = q.shape, v.shape
     group, rows, device = heads // kv_heads, batch * heads * q_len, q.device
-    tiling = choose(head_dim, value_dim, group, power_of_two(group) * q_len <= ROWS, *knobs, exact_max=not normalize)
+    tiling = choose(head_dim, value_dim, group, power_of_two(group) * q_len <= ROWS, **knobs, exact_max=not normalize)
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     sizes = make_schedule(tiling, (batch, kv_heads, group, q_len, kv_len), causal, processors, splits)
     if sizes.items >= 2**30:
@@ -93,19 +95,20 @@ def plan(
     normalize: bool,
     per_head: bool = False,
     splits: int | None = None,
-    *knobs: Any,
+    *values: Any,
 ) -> Run:
-    """`attention` for tensors laid out as these are. `knobs` are those of `choose`, in its order."""
+    """`attention` for tensors laid out as these are. `values` are those of KNOBS."""
     _check(q, k, v, splits)
+    knobs = dict(zip(KNOBS, values, strict=False))
     launch: Run
     if not q.numel() or not k.shape[2]:
         launch = _no_keys
     elif not all(map(tma_can_read, (q, k, v))):
-        return after(for_tma, plan(for_tma(q), for_tma(k), for_tma(v), causal, normalize, per_head, splits, *knobs))
+        return after(for_tma, plan(for_tma(q), for_tma(k), for_tma(v), causal, normalize, per_head, splits, *values))
     elif per_head:
-        launch = _head_by_head(_plan_launch(q[:1, :1], k[:1, :1], v[:1, :1], causal, normalize, splits, *knobs))
+        launch = _head_by_head(_plan_launch(q[:1, :1], k[:1, :1], v[:1, :1], causal, normalize, splits, knobs))
     else:
-        launch = _plan_launch(q, k, v, causal, normalize, splits, *knobs)
+        launch = _plan_launch(q, k, v, causal, normalize, splits, knobs)
     shape = (*q.shape[:3], v.shape[3])
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
