@@ -3,7 +3,7 @@
 import torch
 
 from runner.checking.accuracy import Truth
-from runner.checking.workload import name_outputs
+from runner.checking.results import name_outputs
 
 BF16, FP16, CPU = torch.bfloat16, torch.float16, torch.device("cpu")
 # (batch, prefix, frames, height, width, tile, heads, head_dim)

@@ -12,7 +12,7 @@ from harness import FIXTURES, ROOT, run
 from hopper import assemble
 from test_planning import plan
 
-from runner.checking.workload import name_outputs
+from runner.checking.results import name_outputs
 from runner.references import fmha
 
 pytest.importorskip("cutlass.cute")
