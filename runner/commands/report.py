@@ -20,16 +20,18 @@ def main(arguments: list[str]) -> int:
     if options.out and options.out.suffix not in SUFFIXES:
         raise UsageError(f"--out must end in {', '.join(SUFFIXES)}")
     files = dict.fromkeys(map(results_file, options.folders))
-    sweeps = [(file.parent, list(read_records(file))) for file in files]
+    sweeps = [(file, list(read_records(file))) for file in files]
     records = [record for _, found in sweeps for record in found]
     if not records:
         raise UsageError(f"no records in {', '.join(options.folders)}")
     writers = {
         ".html": lambda: as_html(sweeps),
         ".csv": lambda: "\ufeff" + as_csv(records),  # Excel needs the mark to read UTF-8
-        ".md": lambda: as_markdown(records) + "".join(x.markdown() for sweep in sweeps for x in breakdowns(*sweep)),
+        ".md": lambda: (
+            as_markdown(records) + "".join(x.markdown() for file, some in sweeps for x in breakdowns(file.parent, some))
+        ),
     }
-    for path in [options.out] if options.out else [sweeps[0][0] / f"report{suffix}" for suffix in SUFFIXES]:
+    for path in [options.out] if options.out else [sweeps[0][0].with_name(f"report{suffix}") for suffix in SUFFIXES]:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, [writers[path.suffix]()])

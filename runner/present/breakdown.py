@@ -8,6 +8,7 @@ from typing import Any
 from rich.text import Text
 
 from runner.present import numbers
+from runner.present.labels import short_names
 from runner.present.markdown import escape, markdown_table
 from runner.present.table import WIDTH, aligned, console
 from runner.present.text import printable
@@ -53,12 +54,13 @@ def breakdowns(folder: Path, records: Iterable[Record]) -> list[Breakdown]:
         return []
     wanted = {name for part in plan["parts"] for names in part["cases"].values() for name in names}
     found = {record["id"]: record for record in records if record["id"] in wanted}
+    short = short_names(record["backend"] for record in found.values())
 
     def share(names: list[str], shape: str, times: int) -> Share | None:
         candidates = (found[name] for name in names if name in found and found[name]["shape"] == shape)
         timed = (record for record in candidates if record["status"] == "pass" and record["latency_us"])
         best = min(timed, key=lambda record: record["latency_us"], default=None)
-        return best and {"backend": best["backend"], "microseconds": times * best["latency_us"]}
+        return best and {"backend": short[best["backend"]], "microseconds": times * best["latency_us"]}
 
     labelled = {part["name"] + f" ×{part['times']}" * (part["times"] > 1): part for part in plan["parts"]}
     return [

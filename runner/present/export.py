@@ -41,9 +41,10 @@ def as_csv(records: Sequence[Record]) -> str:
 
 def as_markdown(records: Sequence[Record]) -> str:
     header = ("case", "status", "latency", "speed-up", "against", "rate", "peak", "rel_l2", "remarks")
+    several = len({record["sweep"] for record in records}) > 1
     rows = (
         (
-            title(record),
+            title(record) + f" ({record['sweep']})" * several,
             record["status"],
             numbers.duration(record["latency_us"]),
             numbers.speedup(record),

@@ -1,9 +1,9 @@
 """Labels that say only what differs. What a kernel's cases share is said once, above them."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from runner.records.schema import Record
@@ -12,6 +12,7 @@ T = TypeVar("T")
 Words = dict[str, str]  # by the name of the setting that each spells
 # All that `label` reads of a record.
 FIELDS = ("kernel", "shape", "dtype", "backend", "baseline", "mode", "recipe", "seed", "variant", "dims", "options")
+PATH = re.compile(r"^[/~]|\.\w+:[\w.]+$")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def beyond(words: Words, said: Words) -> str:
 
 def short_names(backends: Iterable[str]) -> dict[str, str]:
     """An `impl` keeps its function, its file, and as many folders as tell it from another of the same name."""
-    paths = {name: name.split("/") for name in backends}
+    paths = {name: re.split("/(?=.)", name) if PATH.search(name) else [name] for name in backends}
     short: dict[str, str] = {}
     for depth in range(1, max(map(len, paths.values()), default=0) + 1):
         tails = {name: "/".join(parts[-depth:]) for name, parts in paths.items() if name not in short}
@@ -74,37 +75,41 @@ def knob_words(record: Record) -> Words:
     return {key: word(key, value) for key, value in record["variant"].items() if key.startswith("backend.")}
 
 
-def label(records: Sequence[Record], sweeps: Sequence[str] | None = None) -> list[Label]:
-    """A label for each record. `sweeps` names the sweep of each, if they are from several."""
-    names = short_names({record[key] or "" for record in records for key in ("backend", "baseline")})
+def _distinct_words(records: Sequence[Record]) -> list[Words]:
+    """One name can stand for other sizes in another sweep, or in another call of `benchmark`."""
     words = list(map(case_words, records))
-    labels = {}
+    for namesakes in grouped(range(len(records)), lambda i: (records[i]["kernel"], frozenset(words[i].items()))):
+        sizes = [{k: word(k, v) for k, v in (records[i]["dims"] | records[i]["options"]).items()} for i in namesakes]
+        same = common(sizes)
+        for i, own in zip(namesakes, sizes, strict=True):
+            words[i] |= {key: text for key, text in own.items() if key not in same}
+    return words
+
+
+def label(records: Sequence[Record], sweeps: Sequence[str] = ()) -> list[Label]:
+    """A label for each record, and no two alike. `sweeps` names the sweep of each, if they are from several."""
+    names = short_names({record[key] or "" for record in records for key in ("backend", "baseline")})
+    words, knobs = _distinct_words(records), list(map(knob_words, records))
+    labels: dict[int, Label] = {}
+    seen: Counter[Label] = Counter()
     for kernel in grouped(range(len(records)), lambda i: records[i]["kernel"]):
-        for namesakes in grouped(kernel, lambda i: frozenset(words[i].items())):
-            # One name can stand for other sizes in another sweep, or in another call of `benchmark`.
-            sizes = [
-                {k: word(k, v) for k, v in (records[i]["dims"] | records[i]["options"]).items()} for i in namesakes
-            ]
-            same = common(sizes)
-            for i, own in zip(namesakes, sizes, strict=True):
-                words[i] |= {key: text for key, text in own.items() if key not in same}
-        shared = common([words[i] for i in kernel])
-        fixed = common([knob_words(records[i]) for i in kernel])
+        shared = common([words[i] | knobs[i] for i in kernel])
         for group in grouped(kernel, lambda i: frozenset(words[i].keys() - {"mode", "recipe", "seed"})):
             cases = grouped(group, lambda i: frozenset(words[i].items()))
             said = common([words[i] for i in group]) if len(cases) > 1 else shared
             for case in cases:
-                several = sweeps and len({sweeps[i] for i in case}) > 1
+                tags = {i: f"({sweeps[i]})" for i in case} if sweeps and len({sweeps[i] for i in case}) > 1 else {}
                 for i in case:
-                    record, sweep = records[i], f"({sweeps[i]})" if sweeps and several else ""
-                    labels[i] = Label(
-                        kernel=record["kernel"] or "",
-                        shared=beyond(shared | fixed, {}),
+                    new = Label(
+                        kernel=records[i]["kernel"] or "",
+                        shared=beyond(shared, {}),
                         group=beyond(said, shared),
                         case=beyond(words[case[0]], said),
-                        backend=joined(names[record["backend"] or ""], beyond(knob_words(record), fixed), sweep),
-                        baseline=names[record["baseline"] or ""] or str(record["variant"].get("baseline", "")),
+                        backend=joined(names[records[i]["backend"] or ""], beyond(knobs[i], shared), tags.get(i)),
+                        baseline=names[records[i]["baseline"] or ""] or str(records[i]["variant"].get("baseline", "")),
                     )
+                    seen[new] += 1
+                    labels[i] = new if seen[new] == 1 else replace(new, backend=f"{new.backend} #{seen[new]}")
     return [labels[i] for i in range(len(records))]
 
 

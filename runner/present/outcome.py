@@ -29,4 +29,4 @@ def why_no_speedup(record: Record) -> str:
         return "; ".join(notes)
     if "baseline=none" in (record["command"] or "").split():
         return "no baseline was asked for"
-    return "no baseline runs here"
+    return "it has no baseline that runs here"

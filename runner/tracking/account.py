@@ -67,10 +67,6 @@ def _ask_wandb(mode: str, names: dict[str, Any]) -> Destination:
     return Destination(mode, own.base_url, asked.entity or own.entity, asked.project or own.project or PROJECT)
 
 
-def choose_mode(mode: str) -> str:
-    return check_settings({"mode": mode, "project": None, "entity": None}).mode
-
-
 def add_project_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--project", help=f"default: the sweep's, else wandb's own setting, else {PROJECT}")
     parser.add_argument("--entity", help="default: the sweep's, else wandb's own setting, else your account's")
