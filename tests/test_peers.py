@@ -17,6 +17,7 @@ from test_planning import plan
 
 from runner.execute import support
 from runner.kernels.dsa_index import torch_schedules
+from runner.kernels.fmha import sdpa
 from runner.kernels.mamba3_mimo import upstream
 from runner.kernels.vsa import compiled_steps
 from runner.references import dsa_index, fmha, fp4_attention, mamba3_mimo, sparse_attention, vsa
@@ -213,3 +214,11 @@ def test_the_sparse_oracles_gradients_ignore_padding_and_empty_rows():
     q, k, v = (torch.randn(1, 1, 6, 4, dtype=torch.float64, requires_grad=True) for _ in range(3))
     mask, sizes = torch.tensor([[[[1, 0, 1], [0, 0, 0], [1, 1, 1]]]]).bool(), torch.tensor([1, 2, 2])
     assert torch.autograd.gradcheck(lambda *x: sparse_attention.attention(*x, mask, sizes)["out"], (q, k, v))
+
+
+def test_sdpa_is_held_to_one_kernel_and_its_switches_are_put_back():
+    q = torch.randn(1, 2, 4, 8)
+    torch.testing.assert_close(sdpa.flash(q, q, q), fmha.attention(q, q, q)["out"])
+    with pytest.raises(NotImplementedError, match="cudnn_attention refuses"):
+        sdpa.cudnn(q, q, q)
+    assert all(is_enabled() for is_enabled, _ in sdpa.SWITCHES.values())
