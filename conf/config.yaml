@@ -8,7 +8,9 @@ defaults:
   - experiment: null
 
 # Each of these is an axis too.
-impl: null           # your function: mine.py:fn or pkg.module:fn
+impl: null           # your function: mine.py:fn, mine.cu:fn or pkg.module:fn
+problem: null        # in place of a kernel: a file in KernelBench's format, or a folder of them
+inputs: null         # in place of a shape: a folder of calls that runner.capture recorded
 baseline: auto       # auto, none, or a backend's name
 device: auto         # auto, cuda, cpu
 mode: fwd            # fwd, bwd, fwdbwd

@@ -26,6 +26,7 @@ class KernelConfig:
     cost: Any = None
     metrics: Any = None
     check: Any = None
+    replay: dict[str, Any] = field(default_factory=dict)
     precision: str = "float64"
     tolerance: float = 1.0
     options: dict[str, Any] = field(default_factory=dict)
@@ -116,6 +117,8 @@ class Settings:
     """The top-level keys that are not config groups."""
 
     impl: str | None
+    problem: str | None
+    inputs: str | None
     baseline: str | None
     device: str
     mode: str

@@ -19,6 +19,8 @@ Check and time GPU kernels.
   python -m runner kernel=fmha kernel.causal=true                 an option of the operator
   python -m runner kernel=fmha impl=mine.py:attention             your own function
   python -m runner check kernel=fmha impl=mine.py:attention       every edge of the operator, untimed
+  python -m runner problem=19_ReLU.py impl=mine.py:ModelNew       a file in KernelBench's format
+  python -m runner kernel=fmha inputs=calls -m                    the calls that a model made
   python -m runner experiment=NAME -m                             a sweep declared in YAML
   python -m runner kernel=fmha hydra/launcher=slurm -m            on a cluster
 

@@ -71,7 +71,7 @@ def main(arguments: list[str], task: str = "measure") -> int:
         others = [text for text in options.overrides if text.lstrip("+~").startswith("hydra.")]
         app.call_hydra(catalog, [*chosen, *others, "--info", options.info])
         return 0
-    if options.cfg and not axes.keys() & {"kernel", "parts"}:
+    if options.cfg and not axes.keys() & {"kernel", "problem", "parts"}:
         inspection.print_config(None, catalog, composed, options.cfg, options.package)
         return 0
     return _sweep(catalog, axes, composed, options, task)

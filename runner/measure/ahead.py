@@ -48,7 +48,10 @@ def _call_once(config: Tree, node: Tree, device: torch.device) -> None:
     values = {name: value for name, value in values.items() if not is_private(name)}
     values = backend.adapt_inputs(values) if backend.adapt_inputs else values
     args, keywords = operator.arguments(
-        {n: x.requires_grad_(backward) if is_float(x) else x for n, x in values.items()}
+        {
+            n: x.requires_grad_(backward and n not in operator.no_gradient) if is_float(x) else x
+            for n, x in values.items()
+        }
     )
     with torch.set_grad_enabled(backward):
         result = function(*args, **keywords, **backend.knobs)

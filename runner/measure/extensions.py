@@ -13,7 +13,7 @@ from types import ModuleType
 import torch
 
 from runner.measure.spec import MeasurementError
-from runner.plan.native import defines_module, parameters_of
+from runner.plan.native import defines_module, missing_compiler, parameters_of
 from runner.records import provenance
 
 # As nvcc and then as gcc and clang write it.
@@ -74,6 +74,8 @@ def build(path: Path, function: str) -> ModuleType:
     """The built module. It is cached on disk, and only an edit, another torch or another GPU builds it again."""
     from torch.utils import cpp_extension  # late, because it imports setuptools
 
+    if reason := missing_compiler(path):
+        raise BuildError(reason)
     on_gpu = path.suffix == ".cu"
     flags = cuda_flags() if on_gpu else []
     key = hashlib.sha256(repr((path, function, flags, torch.__version__, sysconfig.get_config_var("SOABI"))).encode())

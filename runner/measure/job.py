@@ -87,8 +87,8 @@ def measure_case(
         if trial:
             fields = trial.failed(error)
             return fields | {"failure": (trial.phase, *verdict(error, trial.phase))}
-        status, reason = verdict(error, "start")
-        return {"status": status, "reason": f"reference: {reason}", "phase": "reference"}
+        status, reason = verdict(error, "reference")
+        return {"status": status, "reason": "reference: " * (status != "unsupported") + reason, "phase": "reference"}
 
 
 def _log_baseline(trial: Trial, error: Exception) -> None:

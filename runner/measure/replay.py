@@ -20,7 +20,7 @@ from runner.records.captured import CONTAINERS, Capture, check_values, main_dtyp
 
 def rebuild(capture: Capture, index: int, device: torch.device, dtype: torch.dtype | None = None) -> Arguments:
     """That call's arguments, laid out as they were. With `dtype`, those of the call's main dtype are cast to it."""
-    check_values(capture, index)
+    check_values(capture, index)  # again, since it may have changed while the case waited
     call = capture.calls[index]
     stored = load_file(capture.values_file(index)) if call["sha256"] else {}
     generator = torch.Generator(device).manual_seed(index)

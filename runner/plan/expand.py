@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 
 from runner.config import SWEEP_WIDE
 from runner.errors import UsageError, suggestion, unknown
@@ -12,13 +11,16 @@ from runner.plan import schema
 from runner.plan.case import Case
 from runner.plan.catalog import GROUPS, Catalog
 from runner.plan.edits import Choice, Edits
-from runner.plan.impl import impl_backend
 from runner.plan.kernel import SCHEMAS, Kernel
 from runner.plan.overrides import Axis, refuse_too_many
 from runner.plan.parts import breakdown, read_parts
+from runner.plan.problems import problem_kernels
+from runner.plan.replays import ReplayedKernel
 from runner.plan.resolve import Pick, resolve_case
 from runner.plan.trees import Tree, leaves, merge, nest
+from runner.records.captured import read_capture
 
+SOURCES = ("impl", "problem", "inputs")  # paths that choose the backends, the kernels and the shapes
 NO_BASELINE = (None, "none")
 CHECK_SECONDS = 40  # for all the dtypes of one backend
 
@@ -61,9 +63,8 @@ class _Expansion:
         if interval := next((key for key, axis in axes.items() if axis.continuous), None):
             raise UsageError(f"{interval}: interval() has no end of values; use range(), or hydra/sweeper=optuna")
         self.settings = [axis for key, axis in self.axes.items() if key.split(".")[0] not in GROUPS]
-        self.case_settings = [axis for axis in self.settings if axis.key.split(".")[0] not in (*SWEEP_WIDE, "impl")]
-        self.impls = [spec for spec in self.axes.get("impl", Axis("impl")).values if spec is not None]
-        self.impl_backend = cache(impl_backend)
+        self.case_settings = [axis for axis in self.settings if axis.key.split(".")[0] not in (*SWEEP_WIDE, *SOURCES)]
+        self.impls = self._paths("impl")
         self.kernels = self._kernels()
         self._check_settings([axis for key, axis in axes.items() if key.split(".")[0] not in GROUPS])
 
@@ -87,22 +88,51 @@ class _Expansion:
             for case in self._cases(kernel.edited(choice.tree), choice, groups)
         ]
 
+    def _paths(self, key: str) -> list[str]:
+        specs = [spec for spec in self.axes.get(key, Axis(key)).values if spec is not None]
+        for spec in specs:
+            if not isinstance(spec, str) or not spec:
+                raise UsageError(f"{key} must be text, not {spec!r}" if spec else f"{key} has no value")
+        return [spec.rstrip("/") or "/" for spec in specs]
+
     def _kernels(self) -> list[Kernel]:
         """Each with the first of its edits, which may have added a shape or a backend."""
+        problems, captures = self._paths("problem"), self._paths("inputs")
+        if self.task == "check" and (problems or captures):
+            raise UsageError("check draws an operator's edges itself, so it takes kernel=, not problem= or inputs=")
+        if problems and (captures or "kernel" in self.axes):
+            raise UsageError(
+                f"a problem has its own reference and inputs; leave out {'inputs' if captures else 'kernel'}="
+            )
+        written: list[Kernel]
+        if problems:
+            written = problem_kernels(self.catalog, problems, self.impls)
+        elif captures:
+            if size := next((key for key in self.axes if key.startswith("shape.")), None):
+                raise UsageError(f"{size}: a captured call has its own sizes; leave out either that or inputs=")
+            written = [
+                ReplayedKernel(self.catalog, name, capture, {"inputs": spec} if len(captures) > 1 else {})
+                for spec, capture in zip(captures, map(read_capture, captures), strict=True)
+                for name in self._kernel_names()
+            ]
+        else:
+            written = [Kernel(self.catalog, name) for name in self._kernel_names()]
+        return [kernel.edited(next(self.edits.choices("kernel", kernel.written)).tree) for kernel in written]
+
+    def _kernel_names(self) -> list[str]:
         known = self.catalog.names("kernel")
         axis = self.axes.get("kernel")
         if axis is None:
             for other in self.settings:
-                if suggestion(other.key, ["kernel", "experiment"]).startswith("did"):
-                    raise unknown("key", other.key, ["kernel", "experiment"])
+                if suggestion(other.key, ["kernel", "experiment", "problem"]).startswith("did"):
+                    raise unknown("key", other.key, ["kernel", "experiment", "problem"])
             raise UsageError(f"name a kernel, as in kernel={known[0]}; `python -m runner list` shows them all")
         for name in axis.values:
             if str(name) not in known:
                 raise unknown("kernel", name, known)
         if not axis.choose(known):
             raise UsageError(f"the kernel glob matches nothing; choose from {', '.join(known)}")
-        written = (Kernel(self.catalog, name) for name in axis.choose(known))
-        return [kernel.edited(next(self.edits.choices("kernel", kernel.written)).tree) for kernel in written]
+        return axis.choose(known)
 
     def _check_settings(self, axes: list[Axis]) -> None:
         known = [key for key, _ in leaves(self.catalog.defaults)]
@@ -113,9 +143,6 @@ class _Expansion:
                 raise unknown("key", axis.key, [*GROUPS, "experiment", *known, *inner])
             if len(axis.values) > 1 and axis.key.split(".")[0] in SWEEP_WIDE:
                 raise UsageError(f"{axis.key} holds for the whole sweep, so it takes one value")
-        for spec in self.impls:
-            if not isinstance(spec, str):
-                raise UsageError(f"impl must be text, not {spec!r}")
 
     def _check_names(self, kernels: list[Kernel]) -> None:
         """Every name that was typed applies to one of the kernels, or at least exists."""
@@ -151,7 +178,7 @@ class _Expansion:
         else:
             names = kernel.default_names(group)
         nodes = {name: kernel.node(group, name) for name in names}
-        return nodes | ({spec: self.impl_backend(spec) for spec in self.impls} if group == "backend" else {})
+        return nodes | ({spec: kernel.impl(spec) for spec in self.impls} if group == "backend" else {})
 
     def _picks(self, kernel: Kernel, group: str) -> list[Pick]:
         return [
@@ -167,9 +194,11 @@ class _Expansion:
             raise UsageError(f"{kernel.where} has no backends; add one, or give impl=FILE.py:FUNCTION")
         peers = {name: {"name": name} | kernel.node("backend", name) for name in kernel.names("backend")}
         axes = self.case_settings
-        usual = {key: value for key, value in self.catalog.defaults.items() if key not in (*SWEEP_WIDE, "impl")}
-        usual["search_path"] = self.catalog.code_path
+        usual = {key: value for key, value in self.catalog.defaults.items() if key not in (*SWEEP_WIDE, *SOURCES)}
+        usual = kernel.usual(usual) | {"search_path": self.catalog.code_path}
         for shape, dtype, recipe, *values in itertools.product(shapes, dtypes, recipes, *(a.values for a in axes)):
+            if "dtype" not in self.axes and kernel.own_dtype(shape.name) not in (None, dtype.name):
+                continue
             chosen = {axis.key: schema.setting(axis.key, value) for axis, value in zip(axes, values, strict=True)}
             settings = merge(usual, *(nest(key, value) for key, value in chosen.items()))
             wanted = kernel.config["baselines"] if settings["baseline"] == "auto" else [settings["baseline"]]

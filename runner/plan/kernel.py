@@ -7,6 +7,8 @@ from runner.config import BackendConfig, DtypeConfig, KernelConfig, RecipeConfig
 from runner.errors import UsageError, suggestion
 from runner.plan import schema
 from runner.plan.catalog import Catalog
+from runner.plan.impl import impl_backend
+from runner.plan.overrides import spell
 from runner.plan.trees import Tree, merge
 
 TABLES = ("shapes", "default_shape", "dtypes", "recipes", "edges", "backends", "baselines", "description")
@@ -16,11 +18,17 @@ SCHEMAS = {"backend": BackendConfig, "recipe": RecipeConfig, "dtype": DtypeConfi
 class Kernel:
     def __init__(self, catalog: Catalog, name: str) -> None:
         self.catalog, self.name = catalog, name
-        self.where = catalog.where("kernel", name)
-        self.config = self.written = schema.complete_kernel(catalog.option("kernel", name), self.where)
+        self.where, node = self._read()
+        self.config = self.written = schema.complete_kernel(node, self.where)
+        self.words = [f"kernel={spell(name)}"]  # the overrides that choose it
+        self.variant: Tree = {}  # what sets all of its cases apart
         self.option_defaults: Tree = self.config["options"]
         self._nodes: dict[tuple[str, str], Tree] = {}
         self._shape_files: dict[str, str] = {}
+
+    def _read(self) -> tuple[str, Tree]:
+        """Where it is written, and what is written there."""
+        return self.catalog.where("kernel", self.name), self.catalog.option("kernel", self.name)
 
     def edited(self, edits: Tree) -> "Kernel":
         """With the values of overrides such as kernel.causal=true."""
@@ -57,6 +65,27 @@ class Kernel:
         if group == "shape":
             return [self.config["default_shape"]]
         return self.names(group) if group == "backend" else self.names(group)[:1]
+
+    def own_dtype(self, shape: str) -> str | None:
+        """The dtype that a shape has unless the command names one, if it has any."""
+        return None
+
+    def impl(self, spec: str) -> Tree:
+        """The backend that a value of `impl` stands for."""
+        return impl_backend(spec)
+
+    def usual(self, settings: Tree) -> Tree:
+        """The defaults of the settings, for its cases."""
+        return settings
+
+    def settle(self, config: Tree, changed: Tree) -> tuple[Tree, Tree]:
+        """Check and finish a case's config, whose shape has had the `changed` sizes overridden.
+
+        Gives further fields of its record: those that are part of its identity, and those that are not.
+        """
+        dims = {name: value for name, value in config["shape"].items() if name != "name"}
+        schema.check_dims(dims, self.example_dims, "shape" if changed else self.shape_file(config["shape"]["name"]))
+        return {}, {"dims": dims}
 
     @cached_property
     def example_dims(self) -> Tree:

@@ -34,9 +34,7 @@ def resolve_case(
     for axis, value in chosen:
         if "${" in str(value):
             config = merge(config, nest(axis.key, schema.setting(axis.key, dict(leaves(config))[axis.key])))
-    dims = {name: value for name, value in config["shape"].items() if name != "name"}
-    shape = picks["shape"]
-    schema.check_dims(dims, kernel.example_dims, "shape" if shape.choice.values else kernel.shape_file(shape.name))
+    identity, described = kernel.settle(config, picks["shape"].choice.tree)
     # Options at their defaults are not passed.
     options = {
         name: value
@@ -45,7 +43,7 @@ def resolve_case(
     }
     config["kernel"] |= {"options": options, "first_shape": kernel.example_dims}
 
-    variant = {key: value for pick in picks.values() for key, value in pick.choice.values.items()}
+    variant = kernel.variant | {key: value for pick in picks.values() for key, value in pick.choice.values.items()}
     variant |= {axis.key: value for axis, value in chosen if axis.swept and axis.key not in ("mode", "seed")}
     head: Tree = {key: pick.name for key, pick in picks.items()} | {
         "mode": config["mode"],
@@ -53,17 +51,16 @@ def resolve_case(
         "variant": {key: value for key, value in variant.items() if not key.startswith("kernel.backends.")},
     }
     task = [config["task"]] if "task" in config else []
-    head |= {"task": task[0]} if task else {}
+    head |= identity | ({"task": task[0]} if task else {})
     name = f"{slug(*(head[key] for key in GROUPS[:4]))}-{digest(head)[:8]}"
 
     impl = config["backend"]["_target_"] if is_impl else None
-    overrides = _overrides(picks, chosen, impl)
+    overrides = _overrides(kernel, picks, chosen, impl)
     words = [*overrides, *_search_words(kernel.catalog)]
     if task:
         plain_run = ["python", "-m", "runner", *(word for word in words if not word.startswith("budget="))]
         config["space"] = config["space"] | {"command": plain_run}
-    head |= {
-        "dims": dims,
+    head |= described | {
         "options": options,
         "knobs": {key: value for key, value in config["backend"]["knobs"].items() if value is not None},
         "impl": impl,
@@ -72,10 +69,12 @@ def resolve_case(
     return Case(name, group, config, head, overrides=overrides)
 
 
-def _overrides(picks: dict[str, Pick], chosen: list[tuple[Axis, Any]], impl: str | None) -> list[str]:
+def _overrides(kernel: Kernel, picks: dict[str, Pick], chosen: list[tuple[Axis, Any]], impl: str | None) -> list[str]:
     words = []
     for key, pick in picks.items():
-        if key == "backend" and impl:
+        if key == "kernel":
+            words += kernel.words
+        elif key == "backend" and impl:
             words.append(f"impl={spell(impl)}")
         elif (key, pick.name) != ("recipe", "usual"):
             words.append(f"{key}={spell(pick.name)}")
