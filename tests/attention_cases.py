@@ -26,7 +26,7 @@ def failures(result, plain, oracle):
         *(name_outputs(plain).items(), name_outputs(oracle).values(), name_outputs(result).values()), strict=True
     ):
         truth = Truth(true, x.dtype)
-        truth.calibrate(truth.errors(x), 1)
+        truth.calibrate(x, 1)
         if not truth.accepts(errors := truth.errors(ours)):
             found[name] = errors, truth.limits
     return found
