@@ -73,36 +73,37 @@ def apply_mask(scores: cute.Tensor, visible: list[Int32]) -> None:
 
 
 @cute.jit
-def _subtract_if_large(scores: cute.Tensor, stats: RowStats, row: cutlass.Constexpr) -> None:
+def _subtract_large_maxima(scores: cute.Tensor, stats: RowStats) -> None:
     """If a warp has a large shift, it subtracts its maxima from the scores instead; softmax_limits.py says why."""
-    if cute.arch.vote_any_sync(_abs(stats.shift[row]) >= LARGE_SHIFT):
-        _subtract_max(scores, stats, row)
+    if cute.arch.vote_any_sync(cute.arch.fmax(_abs(stats.shift[0]), _abs(stats.shift[1])) >= LARGE_SHIFT):
+        _subtract_maxima(scores, stats)
 
 
-def _subtract_max(scores: cute.Tensor, stats: RowStats, row: int) -> None:
-    row_max, stats.shift[row] = max_or_zero(stats.row_max[row]), Float32(0)
-    for index in row_of(scores, row):
-        scores[index] = saturate(scores[index]) - row_max
+def _subtract_maxima(scores: cute.Tensor, stats: RowStats) -> None:
+    for row in range(2):
+        row_max, stats.shift[row] = max_or_zero(stats.row_max[row]), Float32(0)
+        for index in row_of(scores, row):
+            scores[index] = saturate(scores[index]) - row_max
 
 
 def online_softmax(scores: cute.Tensor, stats: RowStats, scale: Float32, is_first: bool) -> None:
-    """Scores become weights, against each row's true maximum. The scale goes into the exponent's multiply-add.
-
-    It goes row by row, so that the second row's search falls under the first row's exponentials.
-    """
+    """Scores become weights, against each row's true maximum. The scale goes into the exponent's multiply-add."""
+    lazy_shifts = []
     for row in range(2):
-        indices = row_of(scores, row)
-        row_max = quad_reduce(_reduce([scores[i] for i in indices], cute.arch.fmax), cute.arch.fmax)
+        row_max = quad_reduce(_reduce([scores[i] for i in row_of(scores, row)], cute.arch.fmax), cute.arch.fmax)
         row_max = saturate(row_max if is_first else cute.arch.fmax(row_max, stats.row_max[row]))
         if not is_first:
             stats.correction[row] = exp2((stats.row_max[row] - max_or_zero(row_max)) * scale)
         stats.row_max[row], stats.shift[row] = row_max, max_or_zero(row_max) * scale
-        _subtract_if_large(scores, stats, row)
+        lazy_shifts.append(select(_abs(row_max * scale) < LARGE_SHIFT, row_max * scale, -FP32_MAX))
+    _subtract_large_maxima(scores, stats)
+    for row in range(2):
+        indices = row_of(scores, row)
         for index in indices:
             scores[index] = exp2(scores[index] * scale - stats.shift[row])
         row_sum = _reduce([scores[i] for i in indices], operator.add)
         stats.row_sum[row] = row_sum if is_first else row_sum + stats.row_sum[row] * stats.correction[row]
-        stats.shift[row] = select(_abs(row_max * scale) < LARGE_SHIFT, row_max * scale, -FP32_MAX)
+        stats.shift[row] = lazy_shifts[row]
 
 
 def exp_with_stale_max(scores: cute.Tensor, stats: RowStats, scale: Float32) -> tuple[cute.Tensor, list[Float32]]:

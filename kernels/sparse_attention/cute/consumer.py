@@ -55,13 +55,12 @@ def _step(mainloop: Mainloop, item: WorkTile, work: Work, before: Int32, step: I
     mainloop.pass_turn()
     warpgroup.wait_group(0 if is_first else 1)
     load.consumer_release(mainloop.buffers.k)
-    if not is_first:  # ahead of the masks, whose branches keep ptxas from moving the release below the softmax
-        warpgroup.wait_group(0)
-        last.consumer_release(mainloop.buffers.v)
     _apply_masks(scores, [entries[member] >> 16 + 8 * mainloop.number & 0xFF for member in range(2)])
     if is_first:
         softmax_first_tile(mainloop, scores)
     else:
+        warpgroup.wait_group(0)
+        last.consumer_release(mainloop.buffers.v)
         softmax_lazy_rescale(mainloop, scores)
 
 
