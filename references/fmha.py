@@ -19,15 +19,23 @@ def inputs(
     device: torch.device,
     token_major: bool = False,
     deviation: float = 1.0,
+    score: float | None = None,
 ) -> dict[str, Tensor]:
-    """Normal q, k and v, whose scores have that standard deviation. `token_major` stores them as [B,tokens,heads,D]."""
+    """Normal q, k and v, whose scores have that standard deviation. `token_major` stores them as [B,tokens,heads,D].
+
+    With `score`, every score is about that number. They are all exactly equal, so that no rounding can reorder them.
+    """
 
     def normal(count: int, length: int) -> Tensor:
         if token_major:
             return torch.randn(batch, length, count, head_dim, dtype=dtype, device=device).transpose(1, 2)
         return torch.randn(batch, count, length, head_dim, dtype=dtype, device=device)
 
-    return {"q": normal(heads, q_len).mul_(deviation), "k": normal(kv_heads, kv_len), "v": normal(kv_heads, kv_len)}
+    q, k, v = normal(heads, q_len).mul_(deviation), normal(kv_heads, kv_len), normal(kv_heads, kv_len)
+    if score is not None:
+        size = math.sqrt(abs(score) * math.sqrt(head_dim))
+        q.zero_()[..., 0], k[..., 0] = size, math.copysign(size, score)
+    return {"q": q, "k": k, "v": v}
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, normalize: bool = True) -> dict[str, Tensor]:

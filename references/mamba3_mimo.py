@@ -20,8 +20,9 @@ def inputs(
     gate: bool = True,
     skip: bool = True,
     decays: bool = True,
+    decay: float = 1.0,
 ) -> dict[str, Tensor]:
-    """One float32 set, of which each backend gets its own cast."""
+    """One float32 set, of which each backend gets its own cast. `decay` multiplies the rate of decay."""
     with torch.device(device):
         dt = softplus(torch.randn(batch, heads, seq_len) - 3)
         rate = -softplus(torch.randn_like(dt)).clamp(min=1e-4) if decays else 1e-4
@@ -34,7 +35,7 @@ def inputs(
             "D": torch.randn(heads),
             "angles": torch.randn(angles) if decays else torch.rand(angles),
             "dt": dt,
-            "adt": rate * dt,
+            "adt": decay * rate * dt,
             "trap": torch.randn_like(dt) if decays else torch.rand_like(dt) / 2,
         }
     absent = ("z", "mimo_z") * (not gate) + ("D",) * (not skip)

@@ -42,18 +42,24 @@ def chain(
     return {"first": first, "second": second} | residual_modulate(hidden, branch, index, tables[5])
 
 
-def _tokens(batch: int, tokens: int, hidden: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _tokens(batch: int, tokens: int, hidden: int, dtype: torch.dtype, device: torch.device, magnitude: float) -> Tensor:
     """Rows of unequal size, so that a norm taken over the wrong row shows."""
     sizes = 0.5 + torch.rand(batch, tokens, 1, dtype=dtype, device=device)
-    return torch.randn(batch, tokens, hidden, dtype=dtype, device=device).mul_(sizes)
+    return torch.randn(batch, tokens, hidden, dtype=dtype, device=device).mul_(sizes * magnitude)
 
 
 def chain_inputs(
-    batch: int, tokens: int, hidden: int, table_rows: int, dtype: torch.dtype, device: torch.device
+    batch: int,
+    tokens: int,
+    hidden: int,
+    table_rows: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    magnitude: float = 1.0,
 ) -> dict[str, Tensor]:
     return {
-        "x": _tokens(batch, tokens, hidden, dtype, device),
-        "branch": _tokens(batch, tokens, hidden, dtype, device),
+        "x": _tokens(batch, tokens, hidden, dtype, device, magnitude),
+        "branch": _tokens(batch, tokens, hidden, dtype, device, magnitude),
         "index": torch.randint(table_rows, (tokens,), device=device),
         "weights": torch.randn(2, hidden, dtype=dtype, device=device),
         "tables": 0.5 * torch.randn(6, table_rows, hidden, dtype=dtype, device=device),
@@ -61,17 +67,32 @@ def chain_inputs(
 
 
 def residual_inputs(
-    batch: int, tokens: int, hidden: int, table_rows: int, dtype: torch.dtype, device: torch.device, norm: bool = True
+    batch: int,
+    tokens: int,
+    hidden: int,
+    table_rows: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    norm: bool = True,
+    magnitude: float = 1.0,
 ) -> dict[str, Tensor]:
-    x, branch, index, weights, tables = chain_inputs(batch, tokens, hidden, table_rows, dtype, device).values()
+    x, branch, index, weights, tables = chain_inputs(
+        batch, tokens, hidden, table_rows, dtype, device, magnitude
+    ).values()
     values = {"x": x, "branch": branch, "index": index, "gate": tables[2]}
     return values | ({"weight": weights[0], "scale": tables[1], "shift": tables[0]} if norm else {})
 
 
 def norm_inputs(
-    batch: int, tokens: int, hidden: int, table_rows: int, dtype: torch.dtype, device: torch.device
+    batch: int,
+    tokens: int,
+    hidden: int,
+    table_rows: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    magnitude: float = 1.0,
 ) -> dict[str, Tensor]:
-    values = residual_inputs(batch, tokens, hidden, table_rows, dtype, device)
+    values = residual_inputs(batch, tokens, hidden, table_rows, dtype, device, magnitude=magnitude)
     return {name: value for name, value in values.items() if name not in ("branch", "gate")}
 
 

@@ -15,10 +15,11 @@ def inputs(
     dtype: torch.dtype,
     device: torch.device,
     both: bool = False,
+    magnitude: float = 1.0,
 ) -> dict[str, Tensor]:
     """The tables are noise, so a kernel must read all R columns. `both` stacks q and k along the batch."""
     return {
-        "x": torch.randn(batch * (1 + both), tokens, heads, head_dim, dtype=dtype, device=device),
+        "x": torch.randn(batch * (1 + both), tokens, heads, head_dim, dtype=dtype, device=device).mul_(magnitude),
         "weight": torch.randn(head_dim, dtype=dtype, device=device),
         "cos": torch.randn(tokens, rotary_dim, dtype=dtype, device=device),
         "sin": torch.randn(tokens, rotary_dim, dtype=dtype, device=device),

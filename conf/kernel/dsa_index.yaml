@@ -22,6 +22,12 @@ recipes:
   signed: {}  # the usual weights are signed already
   positive: {inputs: {signed: false}}
 
+edges:
+  causal: {kernel.ranges: causal}
+  packed: {kernel.ranges: packed}
+  rows_with_no_keys: {kernel.ranges: causal, shape.sq: 269, shape.sk: 67}
+  more_queries_than_keys: {shape.sq: 141, shape.sk: 67}
+
 backends:
   cuda:
     _target_: runner.kernels.dsa_index.scores.index_scores

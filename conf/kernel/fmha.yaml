@@ -3,6 +3,7 @@ description: Fused multi-head attention (MHA, GQA and MQA)
 inputs: runner.references.fmha.inputs
 reference: runner.references.fmha.reference
 cost: runner.references.fmha.cost
+replay: {scaled_dot_product_attention: runner.references.fmha_calls.from_sdpa}
 
 options: {causal: false, normalize: true}
 optional_outputs: [lse]
@@ -35,6 +36,19 @@ recipes:
   token_major: {inputs: {token_major: true}}  # as a model's projections leave q, k and v
   deviation_4: {inputs: {token_major: true, deviation: 4.0}}  # of the scores, which is usually 1
   deviation_16: {inputs: {token_major: true, deviation: 16.0}}
+
+edges:
+  groups_of_3: {shape.heads: 6, shape.kv_heads: 2}
+  groups_of_7: {shape.heads: 21, shape.kv_heads: 3, shape.q_len: 19}
+  no_groups: {shape.heads: 3, shape.kv_heads: 3}
+  one_kv_head: {shape.heads: 5, shape.kv_heads: 1}
+  causal_square: {kernel.causal: true, shape.q_len: 193, shape.kv_len: 193}
+  causal_decode: {kernel.causal: true, shape.q_len: 1, shape.kv_len: 1031}
+  more_queries_than_keys: {shape.q_len: 203, shape.kv_len: 77}
+  rows_with_no_keys: {kernel.causal: true, shape.q_len: 269, shape.kv_len: 77}
+  rows_with_no_keys_unnormalised: {kernel.causal: true, kernel.normalize: false, shape.q_len: 269, shape.kv_len: 77}
+  very_low_scores: {recipe.score: -1.0e+6}
+  very_low_causal_scores: {recipe.score: -1.0e+6, kernel.causal: true}
 
 backends:
   triton:

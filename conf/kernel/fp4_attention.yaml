@@ -30,6 +30,14 @@ dtypes: [bf16]
 recipes:
   gaussian: {inputs: {correlated: false}}
 
+edges:
+  padded: {kernel.pattern: padded}
+  sparse: {kernel.pattern: sparse}
+  one_tile_kept: {kernel.pattern: sparse, kernel.sparsity: 1.0}
+  sparse_with_no_prefix: {kernel.pattern: sparse, shape.prefix: []}
+  queries_smoothed_by_block: {kernel.smooth_q: block}
+  all_queries_smoothed: {kernel.smooth_q: all}
+
 backends:
   triton:
     _target_: runner.kernels.fp4_attention.triton_forward.fp4_attention

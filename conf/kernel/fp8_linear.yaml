@@ -19,6 +19,11 @@ shapes:
 dtypes: [fp8]
 recipes: {large: null, signed: null}  # the operands are quantised already
 
+edges:
+  out: {kernel.linear: out}
+  fc_in: {kernel.linear: fc_in}
+  fc_out: {kernel.linear: fc_out}
+
 backends:
   cublas:
     _target_: runner.kernels.fp8_linear.cublas.linear

@@ -26,6 +26,13 @@ dtypes: [bf16, fp32]
 recipes:
   non_decaying: {inputs: {decays: false}}
 
+edges:
+  strong_decay: {recipe.decay: 1000.0}
+  no_decay: {recipe.decay: 0.0}
+  groups_of_3: {shape.heads: 6, shape.groups: 2}
+  no_groups: {shape.heads: 3, shape.groups: 3}
+  every_channel_rotates: {shape.rotary_divisor: 2}
+
 backends:
   tilelang:
     _target_: runner.kernels.mamba3_mimo.tilelang_forward.mamba3_mimo

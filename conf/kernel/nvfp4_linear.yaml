@@ -18,6 +18,11 @@ shapes:
 dtypes: [bf16]
 recipes: {large: null, signed: null}  # the operands are quantised already
 
+edges:
+  out: {kernel.linear: out}
+  fc_in: {kernel.linear: fc_in}
+  fc_out: {kernel.linear: fc_out}
+
 backends:
   triton:
     _target_: runner.kernels.nvfp4.triton_linear.linear

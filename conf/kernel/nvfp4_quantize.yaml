@@ -4,6 +4,7 @@ inputs: runner.references.nvfp4.quantize_inputs
 reference: runner.references.nvfp4.quantize
 cost: runner.references.nvfp4.quantize_cost
 precision: float32  # the format is defined in fp32
+tolerance: 0  # and bit for bit, so no code is excused as a matter of rounding
 
 options: {linear: qkv_one}  # qkv_one, out, fc_in, fc_out
 
@@ -20,6 +21,11 @@ recipes:
   large: {inputs: {magnitude: 1500.0}}  # some blocks saturate
   faint: {inputs: {magnitude: 0.004}}   # scales are subnormal, and some vanish
   weight: {inputs: {magnitude: 0.02, fitted: true}}
+
+edges:
+  out: {kernel.linear: out}
+  fc_in: {kernel.linear: fc_in}
+  fc_out: {kernel.linear: fc_out}
 
 backends:
   triton:

@@ -15,6 +15,11 @@ shapes:
 
 dtypes: [bf16, fp16, fp32]
 
+edges:
+  faint_rows: {recipe.magnitude: 5.0e-4}  # eps is larger than their mean square
+  rows_of_zeros: {recipe.magnitude: 0.0}
+  every_channel_rotates: {shape.rotary_dim: 128, shape.head_dim: 128}
+
 backends:
   triton:
     _target_: runner.kernels.qknorm_rope.triton_rope.qknorm_rope

@@ -15,6 +15,10 @@ shapes:
 
 dtypes: [bf16, fp16, fp32]
 
+edges:
+  faint_rows: {recipe.magnitude: 5.0e-4}  # eps is larger than their mean square
+  rows_of_zeros: {recipe.magnitude: 0.0}
+
 backends:
   triton:
     _target_: runner.kernels.modulate.triton_rows.rmsnorm_modulate

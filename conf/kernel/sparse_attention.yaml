@@ -25,6 +25,12 @@ dtypes: [bf16, fp16]
 recipes:
   gaussian: {inputs: {correlated: false}}
 
+edges:
+  every_tile_kept: {kernel.sparsity: 0.0}
+  one_tile_kept: {kernel.sparsity: 1.0}
+  no_prefix: {shape.prefix: []}
+  tiles_of_256: {shape.tile: 256}
+
 backends:
   triton:
     _target_: runner.kernels.sparse_attention.triton_forward.prepare

@@ -24,6 +24,12 @@ recipes:
   gaussian: {inputs: {correlated: false}}
   signed: null  # it would bring back near ties between tiles, which the inputs are drawn to avoid
 
+edges:
+  every_tile_kept: {kernel.sparsity: 0.0}
+  one_tile_kept: {kernel.sparsity: 1.0}
+  no_prefix: {shape.prefix: []}
+  tiles_of_256: {shape.tile: 256}
+
 backends:
   triton:
     _target_: runner.kernels.vsa.layer.vsa
