@@ -16,6 +16,7 @@ from runner.measure.spec import MeasurementError
 from runner.plan.native import defines_module, missing_compiler, parameters_of
 from runner.records import provenance
 
+OPTIMISE = "-O3"
 # As nvcc and then as gcc and clang write it.
 DIAGNOSTIC = re.compile(
     r"^(?P<file>[^\n]+?)(?:\((?P<nvcc>\d+)\)|:(?P<gcc>\d+)(?::\d+)?): "
@@ -61,7 +62,7 @@ def binding(path: Path, function: str) -> str:
 
 def cuda_flags() -> list[str]:
     """For the current GPU alone, with the instructions that only its own architecture has, such as `wgmma`."""
-    flags = ["-O3", "-lineinfo"]
+    flags = [OPTIMISE, "-lineinfo"]
     if not os.environ.get("TORCH_CUDA_ARCH_LIST"):
         major, minor = torch.cuda.get_device_capability()
         arch = f"{major}{minor}{'a' * (major >= 9)}"
@@ -92,7 +93,7 @@ def build(path: Path, function: str) -> ModuleType:
         if not source.exists() or source.read_text() != text:
             source.write_text(text)
         try:
-            return cpp_extension.load(name, [str(source)], ["-O3"], flags, build_directory=str(folder))
+            return cpp_extension.load(name, [str(source)], [OPTIMISE], flags, build_directory=str(folder))
         except (RuntimeError, ImportError, OSError) as error:
             raise BuildError(first_error(str(error), path, source)) from error
 
