@@ -5,7 +5,7 @@ FLAGS = {
     "unsettled": "the time was still drifting when the budget ended",
     "above_roofline": "faster than this device's measured ceilings allow; check the operator's cost",
     "interpreted": "run by an interpreter, so the time says nothing about a GPU",
-    "weak": "it passed, but these inputs could hide a fault; its note names the input",
+    "weak": "it passed, but the check could have missed a fault; a note says why",
     "unchecked": "timed without a reference, so nothing says that its result is right",
     "host_bound": "the caller waits over twice as long as the device works",
     "power_capped": "the GPU lowered its clock to stay within its power limit",

@@ -79,7 +79,7 @@ def _case(record: Record, names: Label, show: Sequence[str]) -> dict[str, Any]:
             "remarks": "; ".join(filter(None, [*notes, numbers.extras(record, show)])),
             "flags": flags,
             "settings": record["dims"] | varied | {key: record[key] for key in ("dtype", "mode", "recipe", "seed")},
-            "facts": {key: value for key, value in facts.items() if value},
+            "facts": facts,
             "text": {
                 "latency_us": numbers.duration(record["latency_us"]),
                 "interval": numbers.spread(record, "latency_us", "latency_high"),
@@ -94,6 +94,23 @@ def _case(record: Record, names: Label, show: Sequence[str]) -> dict[str, Any]:
             },
         }
     )
+
+
+def _columns(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Rows without their repetitions, which would triple the time that a large page takes to open."""
+    table: dict[str, Any] = {"length": len(rows), "same": {}, "varied": {}, "nested": {}}
+    for key in rows[0]:
+        column = [row[key] for row in rows]
+        if key in ("text", "facts"):
+            table["nested"][key] = _columns(column)
+            continue
+        places: dict[str, int] = {}
+        picks = [places.setdefault(repr(value), len(places)) for value in column]
+        if len(places) == 1:
+            table["same"][key] = column[0]
+        else:
+            table["varied"][key] = [list(dict(zip(picks, column, strict=True)).values()), picks]
+    return table
 
 
 def page_data(sweeps: Sequence[Sweep]) -> dict[str, Any]:
@@ -117,7 +134,7 @@ def page_data(sweeps: Sequence[Sweep]) -> dict[str, Any]:
         }
         cases.append(_case(record, labels[i], shows[folders[i]]) | extra)
     return {
-        "cases": cases,
+        "cases": _columns(cases),
         "machines": list(map(json.loads, machines)),
         "flags": PAGE_FLAGS,
         "warnings": WARNINGS,

@@ -45,11 +45,20 @@ function trace({ cases, color, dash, symbol }, mode, x, y, text) {
   };
 }
 
-// A plot is drawn after the text above it is on screen, and only if it is still wanted.
+// Plotly is slow to start and to draw, so the text goes on screen first, and a large plot waits until it is in view.
 function chart(traces, xaxis, yaxis, legend) {
   const plot = element("div.plot");
   const layout = { xaxis, yaxis, height: 320, margin: { l: 50, r: 14, t: 8, b: 40 }, font: { family: "system-ui, sans-serif", size: 12 }, showlegend: false, hovermode: "closest" };
-  setTimeout(() => plot.isConnected && Plotly.newPlot(plot, traces, layout, { responsive: true, displayModeBar: false }), 30);
+  const isSmall = traces.flatMap(({ x }) => x).length < 500;
+  const watcher = new IntersectionObserver((entries) => {
+    if (!isSmall && !entries.some((entry) => entry.isIntersecting)) return;
+    watcher.disconnect();
+    setTimeout(() => {
+      if (!window.Plotly) document.body.append(element("script", find("#plotly").text));
+      if (plot.isConnected) Plotly.newPlot(plot, traces, layout, { responsive: true, displayModeBar: false });
+    }, 50);
+  });
+  watcher.observe(plot);
   return [plot, element("ul.legend", legend)];
 }
 

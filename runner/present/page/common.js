@@ -2,7 +2,8 @@
 "use strict";
 
 const DATA = JSON.parse(document.getElementById("data").textContent);
-const { cases: CASES, machines: MACHINES } = DATA;
+const CASES = rowsOf(DATA.cases);
+const MACHINES = DATA.machines;
 const PALETTE = ["#0072b2", "#e69f00", "#009e73", "#d1308f", "#56b4e9", "#d62718", "#6a3fb5", "#222222", "#a6a000", "#8c564b", "#6fd12f", "#8d99a6"];
 
 const find = (selector) => document.querySelector(selector);
@@ -18,6 +19,17 @@ const nameOf = (c) => joined(c.kernel, c.group, c.case, c.backend);
 // Past the palette, hues a golden angle apart never repeat.
 const colour = (place) => PALETTE[place] ?? `hsl(${Math.round(place * 137.508) % 360}, 60%, ${32 + 13 * (place % 3)}%)`;
 const BACKENDS = new Map(distinct([...CASES.filter((c) => c.latency_us), ...CASES].map((c) => c.series)).map((name, place) => [name, colour(place)]));
+
+// Undoes `_columns` of page_data.py.
+function rowsOf({ length, same, varied, nested }) {
+  const columns = [...Object.entries(varied), ...Object.entries(nested).map(([key, table]) => [key, [rowsOf(table)]])];
+  const blank = { ...same, ...Object.fromEntries(columns.map(([key]) => [key, null])) };
+  return Array.from({ length }, (_, place) => {
+    const row = { ...blank };
+    for (const [key, [values, picks]] of columns) row[key] = values[picks?.[place] ?? place];
+    return row;
+  });
+}
 
 function groupBy(items, keyOf) {
   const groups = new Map();
@@ -75,5 +87,4 @@ for (const c of CASES) {
   c.interval = c.text.interval ? parseFloat(c.text.interval.slice(1)) : null;
   c.variant = joined(c.group, c.case).split(" ").filter((word) => word !== c.shape && word !== c.dtype).join(" ");
   c.against = c.baseline && `against ${c.baseline}${c.baseline === c.series && c.outcome !== "baseline" ? " at its defaults" : ""}`;
-  c.haystack = joined(c.title, nameOf(c), c.source, c.against, c.status, c.outcome, c.reason, c.why, ...c.flags, spelled(c.facts.notes), c.text.metrics).toLowerCase();
 }

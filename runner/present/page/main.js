@@ -4,8 +4,10 @@ const FILTERS = {
   source: "sweep", kernel: "kernel", shape: "shape", dtype: "dtype", series: "backend", baseline: "baseline",
   status: "status", outcome: "outcome", flag: "flag",
 };
+const MOST_OPTIONS = 500; // past this, a menu is of less use than the search
 const stateOf = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 const valuesOf = (c, key) => (key === "flag" ? c.flags : [c[key]]);
+const haystack = (c) => (c.haystack ??= joined(c.title, nameOf(c), c.source, c.against, c.status, c.outcome, c.reason, c.why, c.remarks, c.text.metrics, ...c.flags).toLowerCase());
 const view = { key: null, cases: [] };
 
 // Change some of the state, as a step that Back undoes unless it `replaces` the last one.
@@ -23,9 +25,9 @@ function draw() {
     if (control.value !== (state[control.name] ?? "")) control.value = state[control.name] ?? "";
   }
   if (view.key !== JSON.stringify(rest)) {
-    const words = (state.search ?? "").toLowerCase().split(/\s+/);
+    const words = (state.search ?? "").toLowerCase().split(/\s+/).filter(Boolean);
     const chosen = Object.keys(FILTERS).filter((key) => state[key]);
-    const cases = CASES.filter((c) => chosen.every((key) => valuesOf(c, key).includes(state[key])) && words.every((word) => c.haystack.includes(word)));
+    const cases = CASES.filter((c) => chosen.every((key) => valuesOf(c, key).includes(state[key])) && words.every((word) => haystack(c).includes(word)));
     Object.assign(view, { key: JSON.stringify(rest), cases });
     const clear = element("button.link", { onclick: () => go(Object.fromEntries(["search", ...chosen].map((key) => [key, ""]))) }, "Show all");
     find("#filtered").replaceChildren(...(state.search || chosen.length ? [`The filters leave ${number(cases.length)} of ${counted(CASES.length, "case")}. `, clear] : []));
@@ -39,8 +41,8 @@ function draw() {
 
 for (const [key, label] of Object.entries(FILTERS)) {
   const values = distinct(CASES.flatMap((c) => valuesOf(c, key))).filter(Boolean);
-  const options = [new Option(`any ${label}`, ""), ...values.map((value) => new Option(value, value))];
-  if (values.length > (key === "flag" ? 0 : 1)) find("#filters").append(element("select", { name: key, ariaLabel: label }, options));
+  const options = [new Option(`any ${label}`, ""), ...values.slice(0, MOST_OPTIONS).map((value) => new Option(value, value))];
+  if (values.length > (key === "flag" ? 0 : 1) && values.length <= MOST_OPTIONS) find("#filters").append(element("select", { name: key, ariaLabel: label }, options));
 }
 for (const select of document.querySelectorAll("select[name]")) select.onchange = () => go({ [select.name]: select.value });
 for (const section of document.querySelectorAll("[data-name]")) {

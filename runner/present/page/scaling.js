@@ -1,16 +1,16 @@
 // How latency scales: a chart for each kernel, along any size or knob that was swept.
 
 // Cases that differ in nothing but `key` (and in sizes equal to it, as in T = S) form a line.
-function linesAlong(cases, key) {
+function linesAlong(cases, key, varied) {
   const usable = cases.filter((c) => typeof c.settings[key] === "number" && c.settings[key] > 0);
   const tied = (name) => usable.every((c) => c.settings[name] === c.settings[key]);
-  const names = distinct(usable.flatMap((c) => Object.keys(c.settings))).filter((name) => !tied(name));
+  const names = varied.filter((name) => !tied(name));
   const setting = (name, value) => {
     if (["dtype", "mode", "recipe"].includes(name)) return value;
     return value === undefined ? "" : `${name.split(".").pop()}=${spelled(value)}`;
   };
   const words = (c) => [...names.map((name) => setting(name, c.settings[name])), deviceOf(c), `(${c.source})`];
-  const lines = groupBy(usable, (c) => JSON.stringify([c.series, words(c)]))
+  const lines = groupBy(usable, (c) => JSON.stringify([c.series, c.source, deviceOf(c), names.map((name) => c.settings[name])]))
     .map((line) => line.sort((a, b) => a.settings[key] - b.settings[key]))
     .filter((line) => line[0].settings[key] !== line.at(-1).settings[key]);
   const all = lines.map(([c]) => words(c));
@@ -20,9 +20,10 @@ function linesAlong(cases, key) {
 
 // The settings that a kernel's cases form lines along, those with the longest lines first.
 function scalingChoices(cases) {
-  const keys = distinct(cases.flatMap((c) => Object.keys(c.settings))).filter((key) => key !== "seed" && cases.some((c) => c.settings[key] !== cases[0].settings[key]));
+  const keys = Object.keys(cases.reduce((all, c) => Object.assign(all, c.settings), {}));
+  const varied = keys.filter((key) => cases.some((c) => c.settings[key] !== cases[0].settings[key]));
   const steps = ({ lines }) => lines.reduce((sum, line) => sum + line.cases.length - 1, 0);
-  return keys.map((key) => ({ key, lines: linesAlong(cases, key) })).filter(steps).sort((a, b) => steps(b) - steps(a));
+  return varied.filter((key) => key !== "seed").map((key) => ({ key, lines: linesAlong(cases, key, varied) })).filter(steps).sort((a, b) => steps(b) - steps(a));
 }
 
 function scalingCard(choices) {
