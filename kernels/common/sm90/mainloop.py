@@ -82,6 +82,12 @@ class Mainloop:
             softmax.apply_mask(scores, visible)
         softmax.online_softmax(scores, self.stats, self.scale, is_first)
 
+    def stale_shifts(self) -> cute.Tensor | list[Float32]:
+        """With q in registers, keeping them makes ptxas put off the release of V, so there they are found again."""
+        if self.tiling.q_path == "shared":
+            return self.stats.shift
+        return [softmax.stale_shift(self.stats.row_max[row], self.scale) for row in range(2)]
+
     def convert_p(self, weights: cute.Tensor) -> None:
         for index in range(cute.size(self.pairs)):
             self.pairs[index] = pack_pair(weights[2 * index], weights[2 * index + 1], self.dtype)
@@ -116,7 +122,7 @@ def softmax_first_tile(mainloop: Mainloop, scores: cute.Tensor) -> None:
 @cute.jit
 def softmax_lazy_rescale(mainloop: Mainloop, scores: cute.Tensor) -> None:
     """Against the maxima that the rows already have. Only a warp whose weights grow too large looks for new ones."""
-    weights, row_sums = softmax.exp_with_stale_max(scores, mainloop.stats, mainloop.scale)
+    weights, row_sums = softmax.exp_with_stale_max(scores, mainloop.stale_shifts(), mainloop.scale)
     mainloop.convert_p(weights)
     if cute.arch.vote_any_sync(row_sums[0] + row_sums[1] > softmax.RESCALE_THRESHOLD[mainloop.dtype]):
         softmax.online_softmax(scores, mainloop.stats, mainloop.scale, False)

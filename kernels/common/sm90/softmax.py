@@ -86,16 +86,22 @@ def _subtract_maxima(scores: cute.Tensor, stats: RowStats) -> None:
             scores[index] = saturate(scores[index]) - row_max
 
 
+def stale_shift(row_max: Float32, scale: Float32) -> Float32:
+    """For `exp_with_stale_max`. If the maximum is large, or the row has had no key, any key gets an infinite weight,
+    and the caller then falls back on `online_softmax`."""
+    return select(_abs(row_max * scale) < LARGE_SHIFT, row_max * scale, -FP32_MAX)
+
+
 def online_softmax(scores: cute.Tensor, stats: RowStats, scale: Float32, is_first: bool) -> None:
     """Scores become weights, against each row's true maximum. The scale goes into the exponent's multiply-add."""
-    lazy_shifts = []
+    stale_shifts = []
     for row in range(2):
         row_max = quad_reduce(_reduce([scores[i] for i in row_of(scores, row)], cute.arch.fmax), cute.arch.fmax)
         row_max = saturate(row_max if is_first else cute.arch.fmax(row_max, stats.row_max[row]))
         if not is_first:
             stats.correction[row] = exp2((stats.row_max[row] - max_or_zero(row_max)) * scale)
         stats.row_max[row], stats.shift[row] = row_max, max_or_zero(row_max) * scale
-        lazy_shifts.append(select(_abs(row_max * scale) < LARGE_SHIFT, row_max * scale, -FP32_MAX))
+        stale_shifts.append(stale_shift(row_max, scale))
     _subtract_large_maxima(scores, stats)
     for row in range(2):
         indices = row_of(scores, row)
@@ -103,18 +109,16 @@ def online_softmax(scores: cute.Tensor, stats: RowStats, scale: Float32, is_firs
             scores[index] = exp2(scores[index] * scale - stats.shift[row])
         row_sum = _reduce([scores[i] for i in indices], operator.add)
         stats.row_sum[row] = row_sum if is_first else row_sum + stats.row_sum[row] * stats.correction[row]
-        stats.shift[row] = lazy_shifts[row]
+        stats.shift[row] = stale_shifts[row]
 
 
-def exp_with_stale_max(scores: cute.Tensor, stats: RowStats, scale: Float32) -> tuple[cute.Tensor, list[Float32]]:
-    """Weights against the old maxima, and each row's sum.
-
-    A row whose maximum is large, or which had no key before, gives any key an infinite weight. The caller then falls
-    back on `online_softmax`.
-    """
+def exp_with_stale_max(
+    scores: cute.Tensor, shifts: cute.Tensor | list[Float32], scale: Float32
+) -> tuple[cute.Tensor, list[Float32]]:
+    """Weights against the old maxima, and each row's sum."""
     weights = cute.make_rmem_tensor_like(scores)
     for index in range(cute.size(scores)):
-        weights[index] = exp2(scores[index] * scale - stats.shift[index >> 1 & 1])
+        weights[index] = exp2(scores[index] * scale - shifts[index >> 1 & 1])
     return weights, [functools.reduce(operator.add, (weights[i] for i in row_of(scores, row))) for row in range(2)]
 
 
