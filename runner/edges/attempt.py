@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from runner.measure.trial import Trial, measuring, verdict
 from runner.plan.trees import Tree
 
 SKIPPED = "skipped"  # the operator does not allow the edge, or its reference cannot judge there
+TOO_LARGE = "too large for a quick check"
 MOST_FLOPS = {"cpu": 4e8, "cuda": 1e11}
 
 
@@ -26,6 +28,7 @@ MOST_FLOPS = {"cpu": 4e8, "cuda": 1e11}
 class Request:
     alternatives: list[Changes]
     is_thorough: bool = False  # every check of a plain run, and not only the first calls
+    may_be_large: bool = False
     error_map: str | None = None
 
 
@@ -45,21 +48,33 @@ def attempt(config: Tree, request: Request, announce: Callable[[Changes, str], N
     """What the first alternative that the operator allows gives. `announce` gets each one with each of its phases."""
     device = choose_device(config["device"])
     targets.extend_path(config["search_path"])
-    findings = []
+    findings: list[Finding] = []
     for changes in request.alternatives:
-        findings.append(_attempt(config, changes, request, device, lambda phase, x=changes: announce(x, phase)))
+        if any(x.reason == TOO_LARGE and _is_as_large(config, changes, x.changes) for x in findings):
+            continue
+        findings.append(_attempt(config, changes, request, device, partial(announce, changes)))
         if findings[-1].status != SKIPPED:
             return findings[-1]
     return findings[0]
 
 
+def _is_as_large(config: Tree, changes: Changes, other: Changes) -> bool:
+    sizes = config["shape"] | within(changes, "shape")
+    grown = {name: size for name, size in within(other, "shape").items() if size > config["shape"][name]}
+    return all(sizes[name] >= 0.9 * size for name, size in grown.items())
+
+
 def _attempt(
-    config: Tree, changes: Changes, request: Request, device: torch.device, announce: Callable[..., None]
+    config: Tree, changes: Changes, request: Request, device: torch.device, announce: Callable[[str], None]
 ) -> Finding:
     edited = applied(config, changes)
     announce("reference")
     with measuring():
         try:
+            if within(changes, "shape"):
+                flops, before = (targets.cost_of(x).get("flops", 0) for x in (edited, config))
+                if flops > max(before, MOST_FLOPS[device.type]) and not request.may_be_large:
+                    return Finding(SKIPPED, TOO_LARGE, changes)
             trial = _trial(config, edited, changes, device, announce)
             trial.error_map = Path(request.error_map) if request.error_map else None
             workload = _solved(trial, request.is_thorough)
@@ -82,12 +97,10 @@ def _attempt(
     return Finding("pass", None, changes, trial.passed())
 
 
-def _trial(config: Tree, edited: Tree, changes: Changes, device: torch.device, announce: Callable[..., None]) -> Trial:
+def _trial(
+    config: Tree, edited: Tree, changes: Changes, device: torch.device, announce: Callable[[str], None]
+) -> Trial:
     is_resized = bool(within(changes, "shape"))
-    if is_resized:
-        flops, before = (targets.cost_of(x).get("flops", 0) for x in (edited, config))
-        if flops > max(before, MOST_FLOPS[device.type]):
-            raise MeasurementError("too large for a quick check")
     operator = operator_of(edited | {"shape": config["shape"]}, device, targets.dims_of(edited) if is_resized else None)
     return Trial(operator, targets.backend_of(config["backend"]), conditions_of(edited, device), announce=announce)
 

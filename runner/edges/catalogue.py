@@ -1,13 +1,17 @@
 """The edges of an operator, the most telling first: those that its YAML declares, and those that any operator has."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from runner.edges.changes import Changes, sizes_of
 from runner.errors import UsageError, suggestion
 from runner.execute.support import is_interpreted
+from runner.measure.targets import torch_dtype
 from runner.plan.trees import Tree, leaves
 
 AS_GIVEN = "as given"
@@ -15,6 +19,7 @@ SMALL_BYTES = 2**21  # a larger case is cut down to this before anything else is
 MOST_BYTES = 2**23  # no dimension grows a case beyond this
 # Of each tuple, the first size that is small enough is used. 127 and 129 are either side of every tile up to 128.
 SIZES = ((129, 33, 17), (1,), (127, 31, 15), (7,), (128, 32, 16), (4099, 1031, 257))
+FEW = 8  # a dimension no larger than this, such as a batch, is seldom tiled
 MULTIPLES = (2, 4, 8, 16, 32, 64)
 
 
@@ -33,17 +38,30 @@ def edges_of(config: Tree, size: float | None) -> list[Edge]:
     sizes, size = _cut_down(given, size or 4 * math.prod(given.values()))
     smaller = {f"shape.{name}": value for name, value in sizes.items() if value != given[name]}
     growth = 4.0 if is_interpreted(config["backend"]) else max(MOST_BYTES / size, 2.0)
-    by_size = [[_resized(sizes, name, choices, growth) for name in sizes] for choices in SIZES]
+    by_size = [
+        {
+            name: _resized(sizes, name, choices if tier == 0 or sizes[name] > FEW else choices[:1], growth)
+            for name in sizes
+        }
+        for tier, choices in enumerate(SIZES)
+    ]
+    # The dimensions that an operator fixes or wants a multiple of are found by leaving out each, and then each pair.
+    spared = [names for count in range(3) for names in itertools.combinations(sizes, count) if len(sizes) - count > 1]
     switches = [{f"kernel.{name}": not x} for name, x in config["space"]["options"].items() if isinstance(x, bool)]
     edges = [
         *_declared(config),
         *_gradients(config),
         *_values(config),
         *_options(config),
-        *(Edge("", alternatives) for tier in by_size[:2] for alternatives in tier),
-        Edge("every dimension at 1", [{f"shape.{name}": 1 for name in sizes}] * (len(sizes) > 1)),
-        *(Edge("", alternatives) for tier in by_size[2:] for alternatives in tier),
-        *(Edge("", [x | switch for x in alternatives]) for switch in switches for alternatives in by_size[0]),
+        *(Edge("", alternatives) for tier in by_size[:2] for alternatives in tier.values()),
+        Edge("dimensions at 1 together", [{f"shape.{name}": 1 for name in sizes if name not in x} for x in spared]),
+        *(Edge("", alternatives) for tier in by_size[2:] for alternatives in tier.values()),
+        *(
+            Edge("", [x | switch for x in by_size[0][name]])
+            for switch in switches
+            for name in sizes
+            if sizes[name] > FEW
+        ),
     ]
     found = [Edge(AS_GIVEN, [{}])]
     for edge in edges:
@@ -81,7 +99,7 @@ def _values(config: Tree) -> Iterator[Edge]:
     recipes = config["space"]["recipes"]
     yield Edge("odd addresses", [{"recipe.offset": 1}])
     if recipes.get("large", {}).get("scale", 1) != 1:
-        is_half = config["dtype"]["torch"].endswith("float16") and "bfloat" not in config["dtype"]["torch"]
+        is_half = torch_dtype(config["dtype"]["torch"]) == torch.float16  # whose range ends at 65504
         yield Edge("very small values", [{"recipe.scale": scale} for scale in (2.0**-10, 2.0**-6)])
         yield Edge("very large values", [{"recipe.scale": scale} for scale in (128.0, 32.0, 16.0)[is_half:]])
     if recipes.get("signed", {}).get("random_signs"):

@@ -13,7 +13,7 @@ from runner.edges.workers import Workers
 from runner.plan.trees import Tree
 
 LEAST_SHRINKING_S = 5
-MOST_NAMED = 6  # edges in one note
+MOST_NAMED = 4  # edges in one note
 
 
 def check_case(
@@ -21,7 +21,7 @@ def check_case(
 ) -> dict[str, Any]:
     """`size` is the bytes of the case's tensors, if they are known. A failure's error map is STEM.png."""
     edges, budget = edges_of(config, size), config["space"]["budget"]
-    requests = [Request(edge.alternatives, is_thorough=number == 0) for number, edge in enumerate(edges)]
+    requests = [Request(edge.alternatives, number == 0, edge.is_declared) for number, edge in enumerate(edges)]
     found: dict[int, Finding] = {}
     deadline = time.monotonic() + budget
 
@@ -77,7 +77,7 @@ def _failed(workers: Workers, failures: list[tuple[str, Finding]], stem: str, se
         shrinker = Shrinker(workers, first, seconds)
         for finding in (shrinker.run(), first):
             workers.close()
-            request = Request([finding.changes], is_thorough=not first.changes, error_map=f"{stem}.png")
+            request = Request([finding.changes], not first.changes, may_be_large=True, error_map=f"{stem}.png")
             ((_, smallest),) = workers.run([request], lambda: True)
             if smallest.is_failure:
                 label = (
@@ -107,6 +107,7 @@ def _left_out(named: list[tuple[str, Edge, Finding]]) -> list[str]:
     notes = [f"unsupported at {_listed(names)}: {reason}" for reason, names in refused.items()]
     skipped = [(name, edge, finding) for name, edge, finding in named if finding.status == SKIPPED]
     notes += [f"skipped the declared edge {name}: {x.reason}" for name, edge, x in skipped if edge.is_declared]
-    if others := [name for name, edge, _ in skipped if not edge.is_declared]:
-        notes.append(f"skipped, because the operator or its reference does not allow them: {_listed(others)}")
+    others = [name for name, edge, _ in skipped if not edge.is_declared]
+    if others := sorted(others, key=lambda name: name.startswith("shape.")):
+        notes.append(f"skipped, as too large or as beyond what the operator allows: {_listed(others)}")
     return notes

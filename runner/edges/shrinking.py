@@ -48,7 +48,7 @@ class Shrinker:
         """Go on from the first candidate that fails in the same way, if any does."""
         candidates = [changes for changes in candidates if changes not in self._tried]
         failing: dict[int, Finding] = {}
-        requests = [Request([changes]) for changes in candidates] if self.has_time() else []
+        requests = [Request([changes], may_be_large=True) for changes in candidates] if self.has_time() else []
         for number, finding in self.workers.run(requests, lambda: self.has_time() and not failing):
             self._tried.append(candidates[number])
             if finding.status == self.failure.status and finding.fields.get("phase") != "reference":
