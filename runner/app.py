@@ -4,6 +4,7 @@ Hydra's own composition would refuse overrides such as `kernel.causal=true`, whi
 kernels. So the planner reads those, and Hydra is given their outcome as one more config group, `hydra/planned`.
 """
 
+import logging
 import math
 import sys
 from collections.abc import Sequence
@@ -48,6 +49,7 @@ def register_plugins() -> None:
 def call_hydra(catalog: Catalog, arguments: Sequence[str]) -> None:
     """Run the application with this command line."""
     before, sys.argv = sys.argv, ["runner", "--config-name", catalog.config_name, *arguments]
+    handlers, level = logging.root.handlers[:], logging.root.level
     # Without that variable Hydra would print an error itself, and exit with 1.
     with catalog.in_hydra(), env_override({"HYDRA_FULL_ERROR": "1"}):
         try:
@@ -58,7 +60,8 @@ def call_hydra(catalog: Catalog, arguments: Sequence[str]) -> None:
             if stop.code:
                 raise
         finally:
-            sys.argv = before
+            sys.argv, logging.root.handlers = before, handlers
+            logging.root.setLevel(level)
 
 
 def launch(catalog: Catalog, sweep: Sweep) -> None:

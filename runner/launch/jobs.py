@@ -103,7 +103,7 @@ class Jobs:
                 folder = hydra.run.dir if self.is_one_job else os.path.join(hydra.sweep.dir, str(hydra.sweep.subdir))
             hydra.runtime.output_dir = folder
             with as_hydra_config(config), read_write(hydra):
-                OmegaConf.resolve(hydra.job)
+                OmegaConf.resolve(hydra.job.env_set)
                 OmegaConf.resolve(hydra.job_logging)
         return config
 

@@ -64,11 +64,12 @@ def master_config(plan: Plan, composed: DictConfig, axes: dict[str, Axis]) -> Di
     )
     hydra = master.hydra
     hydra.job.chdir = bool(hydra.job.chdir)
-    hydra.job.override_dirname = override_dirname(hydra.overrides.task, hydra)
+    overrides = plain(hydra.overrides)
+    hydra.job.override_dirname = override_dirname(overrides["task"], hydra)
     with open_dict(hydra.runtime.choices):
         hydra.runtime.choices.update({group: common[group].get("name") for group in GROUPS})
 
-    typed = {word.partition("=")[0].lstrip("+") for word in hydra.overrides.hydra}
+    typed = {word.partition("=")[0].lstrip("+") for word in overrides["hydra"]}
     own, other = ("run", "sweep") if hydra.mode == RunMode.RUN else ("sweep", "run")
     is_set = plain(hydra[own])["dir"] not in HYDRAS_DIRS
     node = own if is_set else other if f"hydra.{other}.dir" in typed else None

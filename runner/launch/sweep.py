@@ -138,7 +138,8 @@ class Sweep(contextlib.ExitStack):
                 print(f"Interrupted. To go on, add resume=true {out_word(folder)}", file=sys.stderr)
             raise
         remarks = [f"{self._kept} kept from before, {len(self._launched) - self._kept} run now"] * bool(self._kept)
-        if impl := next((case for case in self.cases.values() if case.head["impl"] and "task" not in case.head), None):
+        unchecked = (case for case in self.cases.values() if not case.head.keys() & {"task", "problem"})
+        if impl := next((case for case in unchecked if case.head["impl"]), None):
             remarks.append(f"One shape shows little. For the operator's edges: {_check_command(impl)}")
         return self.collector.finish(self.cases, remarks)
 
