@@ -89,22 +89,26 @@ def test_without_multirun_the_cases_are_one_job(tmp_path, hooked):
     assert saved(folder / ".hydra/config.yaml")["shape"] == {"name": "tiny", "rows": 33, "columns": 50}
 
 
-@pytest.mark.parametrize("launcher", ["submitit_local", "joblib"])
-def test_a_stock_launcher_gives_one_record_a_case_and_its_jobs_take_turns(tmp_path, launcher):
-    pytest.importorskip(f"hydra_plugins.hydra_{launcher.partition('_')[0]}_launcher")
+def test_the_jobs_of_submitit_local_take_turns_on_the_device(tmp_path):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     (tmp_path / "mine.py").write_text(
         "import os, time\ndef logged(x):\n    with open('calls', 'a') as file:\n        print(os.getpid(), file=file)\n"
         "    time.sleep(0.05)\n    return x * 2\n"
     )
-    sweep = [*TOY, f"hydra/launcher={launcher}", "impl=mine.py:logged", "seed=0,1", "out=sweep", "-m"]
-    if launcher == "submitit_local":
-        sweep += ["backend=add", "kernel.backends.add._target_=toy.segfaults"]
-    done = run(tmp_path, *sweep)
-    statuses = sorted(record["status"] for record in done.records)
-    assert (done.code, statuses) == ((1, ["crash"] * 2 + ["pass"] * 2) if launcher != "joblib" else (0, ["pass"] * 2))
+    done = run(tmp_path, *TOY, "hydra/launcher=submitit_local", "impl=mine.py:logged", "seed=0,1", "out=sweep", "-m")
+    assert done.code == 0 and sorted(record["seed"] for record in done.records) == [0, 1]
     callers = (tmp_path / "calls").read_text().split()
     assert len(set(callers)) == 2 and sum(a != b for a, b in pairwise(callers)) == 1
     assert (tmp_path / "sweep/1/.hydra/config.yaml").exists() and not list(tmp_path.glob("sweep/.jobs-*"))
+
+
+def test_a_crash_under_joblib_costs_its_own_case(tmp_path):
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    done = run(tmp_path, *TOY, "hydra/launcher=joblib", impls("segfaults", "double"), "timer=none", "-m")
+    assert done.code == 1 and {name: record["status"] for name, record in done.by_backend.items()} == {
+        "segfaults": "crash",
+        "double": "pass",
+    }
 
 
 def test_optuna_minimises_the_latency_over_a_knob(tmp_path):
@@ -167,7 +171,9 @@ def test_a_primary_config_and_a_search_path_of_ones_own(tmp_path, capsys):
 def test_resolvers_in_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("MY_SEED", "9")
     catalog = Catalog([FIXTURES])
-    axes, composed = read_axes(catalog, ["kernel=toy", "out=res/${now:%Y}-${dtype.name}", "seed=${oc.env:MY_SEED}"], True)
+    axes, composed = read_axes(
+        catalog, ["kernel=toy", "out=res/${now:%Y}-${dtype.name}", "seed=${oc.env:MY_SEED}"], True
+    )
     planned = expand(catalog, axes)
     out = master_config(planned, composed, axes).out
     assert out.startswith("res/2") and out.endswith("-fp32") and column(planned.cases, "seed") == [9, 9]

@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from test_planning import plan
 
 from runner.cluster.request import Request
+from runner.cluster.scheduler import State
 from runner.plan.catalog import BUILT_IN
 
 pytest.importorskip("submitit")
@@ -35,6 +36,23 @@ def test_what_is_asked_of_slurm():
     assert "gres" not in request_for(gpus_per_node=0).sbatch_parameters()
     asked = request_for(gpu_type="h100", account="lab", partition="p", timeout_min=5).sbatch_parameters()
     assert [asked[key] for key in ("gres", "account", "partition", "time")] == ["gpu:h100:1", "lab", "p", 5]
+
+
+@pytest.mark.parametrize(
+    ("reason", "is_stuck"),
+    [
+        ("Nodes required for job are DOWN, DRAINED or reserved for jobs in higher priority partitions", False),
+        ("ReqNodeNotAvail, Reserved for maintenance", False),
+        ("QOSMaxJobsPerUserLimit", False),
+        ("Priority", False),
+        ("PartitionTimeLimit", True),
+        ("JobHeldUser", True),
+        ("launch failed requeued held", True),
+        ("QOSMaxGRESPerJob", True),
+    ],
+)
+def test_only_what_a_person_must_mend_ends_the_wait(reason, is_stuck):
+    assert State("PENDING", reason).is_stuck == is_stuck
 
 
 class Cluster:
@@ -91,6 +109,7 @@ def test_a_sweep_with_a_crash_in_it(cluster):
     assert done.code == 1 and [record["status"] for record in records] == ["crash", "pass"] * 2
     jobs = [record["env"]["slurm_job"] for record in records]
     assert jobs[0] == jobs[1] != jobs[2] == jobs[3]
+    assert all("JobState=FAILED" in cluster.slurm("scontrol", "show", "job", job) for job in jobs)
     assert re.search(r"gpus [01] ", (cluster.cwd / "sweep" / records[1]["log"]).read_text())
     assert len(list(cluster.cwd.glob("sweep/wandb/offline-run-*"))) == 5
 
@@ -157,3 +176,34 @@ def test_a_refused_submission_is_one_line_and_leaves_the_folder_usable(cluster):
     assert done.code == 2 and "nvalid partition" in done.err and len(done.err.splitlines()) == 1
     done = cluster.run(*cluster.sweep, "device=cuda")  # the node's to judge, not the submitter's
     assert done.code == 1 and all("no CUDA device" in record["reason"] for record in done.records)
+
+
+def test_submitting_from_an_allocation_with_a_users_variables_and_hydras_settings(cluster):
+    (cluster.cwd / "hooks.py").write_text(
+        "from hydra.experimental.callback import Callback\n"
+        "class Mark(Callback):\n    def on_job_end(self, config, **_):\n        open('mark', 'w')\n"
+    )
+    sweep = [word if word != "hydra/launcher=slurm" else "hydra/launcher=submitit_slurm" for word in cluster.sweep]
+    sweep += [impls("tells"), "hydra.launcher.gpus_per_task=1", "hydra.job.chdir=true"]
+    inside = [cluster.enter, "salloc", "--quiet", "--ntasks=2", "--mem=100"]
+    process = start(
+        cluster.cwd, *sweep, "+hydra.callbacks.m._target_=hooks.Mark", prefix=inside, SQUEUE_PARTITION="brief"
+    )
+    done = finish(process, cluster.cwd)
+    (record,) = done.records
+    job = cluster.slurm("scontrol", "show", "job", record["env"]["slurm_job"])
+    assert done.code == 0 and "JobState=COMPLETED" in job and "Requeue=1" in job
+    assert re.search(r"gpus [01] ", (cluster.cwd / "sweep" / record["log"]).read_text())
+    assert (cluster.cwd / "sweep/0/mark").exists()
+
+
+def test_a_record_that_shows_late_is_waited_for(cluster):
+    done = cluster.run(*cluster.sweep, impls("double"), "timer=none", LEAVE)
+    wait_until(cluster.is_idle)
+    (file,) = cluster.cwd.glob("sweep/slurm/0/records/*.json")
+    hidden = file.rename(cluster.cwd / "hidden")
+    collecting = cluster.start("collect", "sweep", "--wait")
+    with pytest.raises(subprocess.TimeoutExpired):
+        collecting.wait(8)
+    hidden.rename(file)
+    assert finish(collecting, cluster.cwd).code == 0 and [record["status"] for record in done.records] == ["pass"]

@@ -76,7 +76,7 @@ def _run(cases: list[Case], inbox: Inbox, origin: Tree) -> None:
     sys.path += cases[0].config["search_path"]  # for callbacks
     file = inbox.path.with_name(JOBS)  # a task that an earlier release queued has none
     jobs: Jobs | None = pickle.loads(file.read_bytes()) if file.exists() else None
-    site = Site(inbox.path.parents[2], origin, jobs.for_child if jobs else lambda case: None)
+    site = Site(inbox.path.parents[2], origin, jobs.config if jobs else lambda case: None)
 
     def store(record: Record) -> Record:
         record["env"]["slurm_job"] = _job_name()

@@ -76,6 +76,7 @@ class Jobs:
 
     def __post_init__(self) -> None:
         self._settings = {key: value for key, value in plain(self.master).items() if key in SWEEP_WIDE}
+        self._last: DictConfig | None = None  # a job's config is asked for twice, and takes 50 ms
 
     @property
     def is_one_job(self) -> bool:
@@ -83,7 +84,9 @@ class Jobs:
         return self.master.hydra.mode == RunMode.RUN
 
     def config(self, case: Case) -> DictConfig:
-        """The resolved case, as the job's config."""
+        """The resolved case, as the job's config. The case's own process enters it too, so its folder is decided."""
+        if (last := self._last) is not None and (last.case, last.hydra.job.get("num", 0)) == (case.id, case.number):
+            return last
         config = with_hydra(case.config | self._settings | {"case": case.id}, self.master)
         hydra = config.hydra
         if not self.is_one_job:
@@ -92,12 +95,6 @@ class Jobs:
             hydra.job.override_dirname = override_dirname(case.overrides, hydra)
             with open_dict(hydra.runtime.choices):
                 hydra.runtime.choices.update({group: case.head[group] for group in GROUPS})
-        return config
-
-    def for_child(self, case: Case) -> DictConfig:
-        """The `hydra` node that the case's own process enters, with everything in it that needs the case resolved."""
-        config = self.config(case)
-        hydra = config.hydra
         with _IN_HYDRA:
             with as_hydra_config(config):
                 folder = hydra.run.dir if self.is_one_job else os.path.join(hydra.sweep.dir, str(hydra.sweep.subdir))
@@ -105,6 +102,7 @@ class Jobs:
             with as_hydra_config(config), read_write(hydra):
                 OmegaConf.resolve(hydra.job.env_set)
                 OmegaConf.resolve(hydra.job_logging)
+        self._last = config
         return config
 
     def run(self, case: Case, work: Callable[[], Record]) -> Record:

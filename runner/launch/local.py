@@ -70,7 +70,7 @@ class LocalExecutor:
     def run(self, cases: list[Case]) -> None:
         """Backends of one shape stay on one GPU, since two cards never run at quite the same speed."""
         sweep = self.sweep
-        site = Site(sweep.collector.folder.path.resolve(), sweep.origin, sweep.jobs.for_child, sweep.show)
+        site = Site(sweep.collector.folder.path.resolve(), sweep.origin, sweep.jobs.config, sweep.show)
         # With several GPUs, one or another is always timing, so nothing is compiled ahead.
         is_alone = len(self.devices) == 1
         waiting: queue.SimpleQueue[list[Case]] = queue.SimpleQueue()

@@ -153,7 +153,7 @@ def run_frozen(config: DictConfig) -> float:
         device = Device(isolation)
         try:
             device.examine([case])
-            record = Worker(device, Site(frozen.folder, frozen.origin, frozen.jobs.for_child)).run(case)
+            record = Worker(device, Site(frozen.folder, frozen.origin, frozen.jobs.config)).run(case)
         except (UsageError, RunError) as error:
             record = lost_record(case, frozen.origin, "launcher", "error", str(error))
     Inbox(file.parent).put(record)

@@ -66,7 +66,7 @@ class Sweep(contextlib.ExitStack):
         provenance.harness_digest()  # as it is now, before any child has loaded it
         check_settings(self.settings["wandb"])
         Folder.check(self.settings["out"], self.settings["resume"])
-        self.jobs.for_child(plan.cases[0])
+        self.jobs.config(plan.cases[0])
         self.progress = self.enter_context(Progress(len(self.cases), animated=not self.settings["in_process"]))
         self.callback(CURRENT.reset, CURRENT.set(self))
 

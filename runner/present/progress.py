@@ -57,7 +57,7 @@ class Progress:
         self.skip(1)
         figures = [record["status"], numbers.duration(record["latency_us"])]
         if record["speedup"] and record["baseline"] != record["backend"]:
-            figures.append(f"{record['speedup']:.2f}× {record['baseline']}")
+            figures.append(f"{record['speedup']:.3g}× {record['baseline']}")
         self._print(f"{title(record)}: {', '.join(filter(None, figures))}")
 
     def _print(self, line: str) -> None:
