@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from torch.nn.functional import one_hot
+from torch.nn.functional import max_pool1d, one_hot
 from verdict_cases import expect, judged, randn
 
 FP8 = torch.float8_e4m3fn
@@ -80,6 +80,10 @@ def mixture(x, select=top):
     return (table[experts.long()] * weights[..., None]).sum(1)
 
 
+def pooled(x):
+    return max_pool1d(x.sigmoid(), 4, return_indices=True)
+
+
 def in_pieces(x):
     return torch.cat([rows.sigmoid().topk(4).indices for rows in x.split(100)]).sort(-1).values.int() + 7
 
@@ -135,6 +139,7 @@ RIGHT = {
     "sort, then slice": (lambda x: last_top(x)[1], lambda x: x.sigmoid().argsort(descending=True)[:, :4]),
     "unsorted top-k": (lambda x: tuple(y.flip(-1) for y in last_top(x)), lambda x: top(x, sorted=False)),
     "unsorted values": (lambda x: top(x)[0].flip(-1), lambda x: top(x, sorted=False)[0]),
+    "pooling with indices": (pooled, pooled),
     "router": (route, route),
     "router in fp32": (in_fp32(route), route),
     "router by logits": (route_by_logits, route),

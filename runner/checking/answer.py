@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from runner.checking.accuracy import Truth
-from runner.checking.explanation import Explainer, Judged
+from runner.checking.accuracy import Errors, Truth
+from runner.checking.explanation import Explainer, Judged, is_accepted
 from runner.checking.inputs import is_float
 from runner.checking.reference import Evaluation, Reference
 from runner.checking.watching import Watcher
@@ -33,7 +34,7 @@ class Answer:
         self.literals: Values = {}
         self.expected: Any = None  # the reference's result as it gave it, kept only for the user's rule
         self.unusable: list[str] = []  # outputs for which no run of the reference meets its own limits
-        self._own_errors: dict[str, Truth] = {}  # the plain reference's outputs, where they miss the limits
+        self._plain_outputs: Outputs = {}  # kept only where they miss the limits
         self._explainer: Explainer | None = None
         self._has_decisions = self.operator.tolerance > 0
         if self.operator.reference:
@@ -119,26 +120,32 @@ class Answer:
             truth = floats[name]
             if name not in better or not truth.errors(better[name].to(truth.dtype)).accepted:
                 self.unusable.append(name)
-            self._own_errors[name] = twin = Truth(plain[name], truth.dtype, truth.is_gradient)
-            twin.calibrate(plain[name], self.operator.tolerance)
+        tied = [name for name, truth in self.truths.items() if truth.exact and truth.plain.mismatches]
+        self._plain_outputs = {name: plain[name] for name in (*failing, *tied) if self.operator.tolerance}
 
     def judge(self, outputs: Outputs, known: Outputs) -> tuple[Judged, list[str]]:
         """Each output that is not `known` to pass, against its nearest truth; and those whose pass means little."""
         judged = {n: (self.truths[n], self.truths[n].errors(x)) for n, x in outputs.items() if n not in known}
-        loose = [name for name, (truth, errors) in judged.items() if truth.is_loose(errors.limits, 2)]
         failed = [name for name, (_, errors) in judged.items() if not errors.accepted]
-        if failed or (loose and not self.operator.oracle):
-            explained = self._explained(outputs)
-            if explained and all(errors.accepted for _, errors in explained.values()):
-                return explained, [
-                    name for name, (truth, errors) in explained.items() if truth.is_loose(errors.limits, 2)
-                ]
-            if explained and failed:
-                return explained, loose
-        for name in failed:  # a function that makes the reference's own large errors is not called wrong for them
-            if name in self._own_errors and (errors := self._own_errors[name].errors(outputs[name])).accepted:
-                judged[name], loose = (self._own_errors[name], errors), [*loose, name]
-        return judged, list(dict.fromkeys(loose))
+        explained = self._explained(outputs) if failed or (_loose(judged) and not self.operator.oracle) else None
+        if explained and is_accepted(explained):
+            return explained, _loose(explained)
+        # A function that makes the plain reference's own errors is not called wrong for them.
+        alike = [name for name in failed if name in self._plain_outputs]
+        judged |= {name: self._as_plain(name, outputs[name], judged[name], explained is None) for name in alike}
+        if is_accepted(judged):
+            return judged, list(dict.fromkeys([*_loose(judged), *(n for n in alike if not self.truths[n].exact)]))
+        return explained or judged, []
+
+    def _as_plain(self, name: str, output: Tensor, usual: tuple[Truth, Errors], may_mix: bool) -> tuple[Truth, Errors]:
+        """The output against the plain reference's. With `may_mix`, each integer may be either that or the oracle's."""
+        truth, plain = self.truths[name], self._plain_outputs[name]
+        if truth.exact and may_mix:
+            plain = torch.where(output == plain, plain, truth.value)
+        twin = Truth(plain, truth.dtype, truth.is_gradient)
+        twin.calibrate(plain, self.operator.tolerance)
+        errors = twin.errors(output)
+        return (twin, errors) if errors.accepted else usual
 
     def _explained(self, outputs: Outputs) -> Judged | None:
         if not self._has_decisions:
@@ -161,3 +168,7 @@ class Answer:
             if moved > 1:
                 break
         return moved
+
+
+def _loose(judged: Judged) -> list[str]:
+    return [name for name, (truth, errors) in judged.items() if truth.is_loose(errors.limits, 2)]

@@ -19,8 +19,8 @@ from runner.checking.workload import FEW_ELEMENTS, Workload
 from runner.errors import one_line
 from runner.measure.spec import Values, Wrong, synchronize
 
-SHARE = 0.12  # of the time that the case has taken so far, for looking where nothing yet suggests a blind spot
-LEAST_S = 0.1
+SHARE = 0.08  # of the time that the case has taken so far, for looking where nothing yet suggests a blind spot
+LEAST_S = 0.08
 Revealing = Iterator[tuple[str, Values, bool]]  # what was done, the values, and whether they are surely valid
 
 
@@ -44,6 +44,7 @@ class Probe:
         self.floats = [name for name in self.inputs if is_float(self.values[name])]
         self.ranges = {name: changes.value_range(self.values[name]) for name in self.inputs}
         self.fixed = [name for name in self.inputs if same_bits(self.values[name], self.second.values[name])]
+        self._tried: list[Answer] = []  # the revealing values that the function has had
         now = time.perf_counter()
         self._deadline = now + LEAST_S + SHARE * (now - workload.started)
 
@@ -151,6 +152,8 @@ class Probe:
         self.sensitivity[name] = moved = self._sensitivity(self.first, name)
         if moved > 1 or math.isnan(moved):
             return
+        if any(self._sensitivity(answer, name) > 1 for answer in self._tried):
+            return
         for words, values, is_valid in () if self.operator.only_drawn else self._louder(name, is_small):
             answer = self._solved(values)
             if answer and self._sensitivity(answer, name) > 1:
@@ -233,6 +236,7 @@ class Probe:
 
     def _try(self, problem: str, answer: Answer, words: str, is_valid: bool) -> None:
         """Values that may break a precondition cannot convict a function, unless it plainly never looked at them."""
+        self._tried.append(answer)
         try:
             self.attempt(answer, f"with {words}, ")
         except Wrong as wrong:

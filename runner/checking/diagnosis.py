@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ def diagnose(
     ratios = truth.ratios(output, errors)
     bad = ratios > min(1.0, float(ratios.max()) / 2)
     count = int(bad.sum())
-    worst = [int(i) for i in torch.unravel_index(ratios.argmax().cpu(), ratios.shape)] if ratios.ndim else []
+    worst = [int(i) for i in np.unravel_index(int(ratios.argmax()), ratios.shape)] if ratios.ndim else []
     looks = _look(output, truth, bad, count)
     if not looks and truth.dtype == torch.float32 and 5e-5 < errors.rel_l2 < 4e-3 and count > bad.numel() / 2:
         looks = ["as if multiplied in TF32 or fp16"]

@@ -6,8 +6,6 @@ The result must then match what the oracle gives, so a wrong guess about the fun
 
 import copy
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +44,7 @@ class Explainer:
     def explain(self, outputs: Outputs) -> Judged:
         """The outputs against the nearest answer that rounding allows. They may still be wrong."""
         judged = self._against({name: self.followed[name].value for name in outputs}, outputs)
-        if _accepted(judged):
+        if is_accepted(judged):
             return judged
         if self.reference.is_random:
             self.reference.plain(self.values)
@@ -55,21 +53,21 @@ class Explainer:
         hull = _Hull({name: self.followed[name] for name in outputs}, _masks(is_open, outputs))
         counts: list[int] = []
         for run in range(MOST_RUNS if is_open else 1):
-            answer = self.reference.oracle(self.values, Nudging(self.decisions, wanted, _lean(run, outputs)))
+            answer = self.reference.oracle(self.values, Nudging(self.decisions, wanted, _Lean(run, outputs)))
             if any(answer[name].shape != x.shape for name, x in outputs.items()):
                 continue
             answer = {name: self.followed[name].stored(answer[name]) for name in outputs}
-            if _accepted(judged := self._against(answer, outputs)) or not is_open:
+            if is_accepted(judged := self._against(answer, outputs)) or not is_open:
                 return judged
             hull.add(answer, outputs)
-            if _accepted(nearest := self._against(hull.nearest(outputs), outputs)):
+            if is_accepted(nearest := self._against(hull.nearest(outputs), outputs)):
                 return nearest if all(self._is_modest(name, x) for name, x in outputs.items()) else judged
             judged = nearest
             counts.append(sum(_count_wrong(*judged[name], x) for name, x in outputs.items()))
             patience = (
                 32
                 if counts[-1] <= FEW * max(x.shape[-1] if x.ndim and is_float(x) else 1 for x in outputs.values())
-                else 5
+                else 6
             )
             if len(counts) > patience and counts[-1] > 0.9 * counts[-1 - patience]:
                 break
@@ -135,26 +133,28 @@ def _masks(decisions: list[Decision], outputs: Outputs) -> list[str]:
     return [name for name, x in outputs.items() if x.shape in shapes] if all(d.ranks for d in decisions) else []
 
 
-def _lean(run: int, outputs: Outputs) -> Callable[[Decision, Tensor], Tensor | None]:
-    """Which way each operand moves: not at all, then up, then down, and from then on at random."""
+class _Lean:
+    """Which way each operand moves in a run, from -1 to 1: not at all, then up and down, and from then on at random."""
 
-    def lean(decision: Decision, operand: Tensor) -> Tensor | None:
-        if run > 2:
-            generator = generators.setdefault(operand.device, torch.Generator(operand.device).manual_seed(run))
-            return (4 * torch.rand(operand.shape, generator=generator, device=operand.device) - 2).clamp(
-                -1, 1
-            ) * 0.99 + 0.01 * torch.rand(operand.shape, generator=generator, device=operand.device)
+    def __init__(self, run: int, outputs: Outputs) -> None:
+        self.run, self.outputs = run, outputs
+        self._generator: torch.Generator | None = None
+
+    def __call__(self, decision: Decision, operand: Tensor) -> Tensor | None:
+        if self.run == 0:
+            return None
+        if self.run > 4:  # most values move all the way, and the rest of the number breaks ties
+            self._generator = self._generator or torch.Generator(operand.device).manual_seed(self.run)
+            chance = 2 * torch.rand(operand.shape, generator=self._generator, device=operand.device) - 1
+            return 0.99 * (2 * chance).clamp(-1, 1) + 0.01 * chance
         up = torch.ones(operand.shape, device=operand.device)
-        if decision.ranks:  # an output of the operand's size may be a mask of what was chosen
-            masks = [
-                x.detach().reshape(operand.shape).float() for x in outputs.values() if x.numel() == operand.numel()
-            ]
-            places = torch.linspace(-1, 1, operand.numel(), device=operand.device).view(operand.shape)
-            up = torch.where((masks[0] != 0) & (masks[0] > -1e4), up, -up) if masks else places
-        return (None, up, -up)[run]
-
-    generators: dict[Any, torch.Generator] = {}
-    return lean
+        same_size = [x for x in self.outputs.values() if x.numel() == operand.numel() and not x.is_complex()]
+        if decision.ranks and same_size and self.run <= 2:  # that output may be a mask of what was chosen
+            mask = same_size[0].detach().reshape(operand.shape).float()
+            up = torch.where((mask != 0) & (mask > -1e4), up, -up)
+        elif decision.ranks:  # ties go to the last index
+            up = torch.linspace(-1, 1, operand.numel(), device=operand.device).view(operand.shape)
+        return up if self.run % 2 else -up
 
 
 class _Hull:
@@ -190,7 +190,7 @@ def _ordered(x: Tensor) -> Tensor:
     return x if x.is_floating_point() else x.long()
 
 
-def _accepted(judged: Judged) -> bool:
+def is_accepted(judged: Judged) -> bool:
     return all(errors.accepted for _, errors in judged.values())
 
 
