@@ -101,7 +101,8 @@ def _values(config: Tree) -> Iterator[Edge]:
     if recipes.get("large", {}).get("scale", 1) != 1:
         is_half = torch_dtype(config["dtype"]["torch"]) == torch.float16  # whose range ends at 65504
         yield Edge("very small values", [{"recipe.scale": scale} for scale in (2.0**-10, 2.0**-6)])
-        yield Edge("very large values", [{"recipe.scale": scale} for scale in (128.0, 32.0, 16.0)[is_half:]])
+        if config["mode"] == "fwd":  # behind a saturated softmax, even a right gradient is mostly rounding error
+            yield Edge("very large values", [{"recipe.scale": scale} for scale in (128.0, 32.0, 16.0)[is_half:]])
     if recipes.get("signed", {}).get("random_signs"):
         yield Edge("negative values", [{"recipe.negative": True}])
     yield from (Edge("", [{"recipe": name}]) for name in recipes if name != config["recipe"]["name"])
@@ -129,7 +130,7 @@ def _options(config: Tree) -> Iterator[Edge]:
 
 
 def _declared(config: Tree) -> Iterator[Edge]:
-    """An edge that sets what the command has fixed is left out."""
+    """An edge that sets what the command has fixed is left out, and so is one that names the other mode."""
     space, kernel = config["space"], config["kernel"]
     typed = [word.lstrip("+").partition("=")[0].replace(".options.", ".") for word in space["command"]]
     known = [
@@ -139,6 +140,11 @@ def _declared(config: Tree) -> Iterator[Edge]:
     for name, node in space["edges"].items():
         where = f"kernel={kernel['name']}: edges.{name}"
         changes = {key.replace(".options.", ".").replace(".inputs.", "."): x for key, x in leaves(node or {})}
+        mode = changes.pop("mode", None)
+        if mode not in (None, "fwd", "bwd"):
+            raise UsageError(f"{where}: mode must be fwd or bwd, not {mode!r}")
+        if mode and (mode == "fwd") != (config["mode"] == "fwd"):
+            continue
         if any(key.startswith("kernel.") and key in typed for key in changes):
             continue
         if "capture" in config["shape"] or ("recipe" in changes and not space["recipes"]):
