@@ -11,14 +11,16 @@ from typing import Any
 import torch
 
 from runner.execute.support import choose_timer
-from runner.measure import naming
+from runner.measure import naming, replay
 from runner.measure.arguments import Given
 from runner.measure.cost import counted_cost
+from runner.measure.device import choose_device
 from runner.measure.modules import Model, module_of
 from runner.measure.rivals import run_together
 from runner.measure.spec import Backend, Conditions, Operator, Sampling, Wrong
 from runner.measure.state import Snapshot
 from runner.measure.trial import Trial
+from runner.records.captured import read_capture
 from runner.records.schema import title
 from runner.result import Results, opened, result_of, store
 
@@ -36,7 +38,7 @@ def benchmark(
     reference: Function | None = None,
     baseline: Function | None = None,
     kwargs: Mapping[str, Any] | None = None,
-    inputs: Callable[[], Any] | None = None,
+    inputs: Callable[[], Any] | str | os.PathLike[str] | None = None,
     mode: str = "fwd",
     tolerance: float = 1.0,
     check: Function | None = None,
@@ -60,7 +62,8 @@ def benchmark(
             function is only timed, and the record has the flag `unchecked`.
         baseline: What the speed is compared with. By default it is the reference, or else the first of a list.
         kwargs: Keyword arguments for the function, the reference and the baseline.
-        inputs: In place of `args`, a function that draws a fresh, valid list of arguments at each call.
+        inputs: In place of `args`, a function that draws a fresh, valid list of arguments at each call; or a folder
+            that `capture` wrote, whose every call is then measured.
         mode: "fwd" times the forward, "bwd" the backward, and "fwdbwd" both together.
         tolerance: Multiplies every limit of the pass rule.
         check: Your own pass rule, `check(output, expected)`.
@@ -74,13 +77,16 @@ def benchmark(
         out: A folder to add the records to, for `report`, `compare` and `publish`.
 
     Returns:
-        A record, which is a dict that prints as a table; for a list or a dict of functions, a list of records.
+        A record, which is a dict that prints as a table; for several functions or a capture, a list of records.
         A single function's status is "pass" or "wrong", and its exceptions are raised. Among several, an exception
         becomes that function's status, so that the others are still measured.
     """
+    if isinstance(inputs, str | os.PathLike):
+        settings = {key: value for key, value in locals().items() if key not in ("function", "args", "inputs")}
+        return _replay(function, args, inputs, **settings)
     several = isinstance(function, Sequence | Mapping)
     functions = _by_name(function)
-    _refuse_bad_settings(mode, tolerance, budget_s=budget_s, flops=flops, bytes=bytes)
+    _refuse_bad_settings(mode, tolerance=tolerance, budget_s=budget_s, flops=flops, bytes=bytes)
     _refuse_uncallable(reference=reference, baseline=baseline, inputs=inputs, check=check)
     leader = reference if reference is not None else functions[0][1]
     if baseline is None and (reference is not None or several):
@@ -126,6 +132,23 @@ def benchmark(
     return records if several else records[0]
 
 
+def _replay(function: Any, args: Sequence[Any], folder: Any, kwargs: Any, out: Any, **settings: Any) -> Results:
+    """Each captured call in turn, on the GPU if there is one."""
+    if args:
+        raise ValueError("give the arguments themselves or inputs=, not both")
+    capture, records = read_capture(folder), Results()
+    with opened(out) if out is not None else contextlib.nullcontext() as stored:
+        for index, call in enumerate(capture.calls):
+            positional, keywords = replay.rebuild(capture, index, choose_device("auto"))
+            found = benchmark(function, *positional, kwargs={**keywords, **(kwargs or {})}, **settings)
+            for record in (found := found if isinstance(found, list) else [found]):
+                record.update(count=call["count"], notes=record["notes"] + replay.remarks(capture, index))
+            if stored:
+                store(stored, found)
+            records += found
+    return records
+
+
 def _by_name(function: Any) -> list[tuple[str, Function]]:
     if isinstance(function, Mapping):
         named = [(str(name), callee) for name, callee in function.items()]
@@ -135,16 +158,15 @@ def _by_name(function: Any) -> list[tuple[str, Function]]:
     if not named:
         raise ValueError("there is no function to measure")
     for _, callee in named:
-        if not callable(callee):
-            raise TypeError(f"the first argument must be a function, or a list of them, not {type(callee).__name__}")
+        if callee is None:
+            raise TypeError("what is measured must be a function, not None")
+        _refuse_uncallable(**{"what is measured": callee})
     return named
 
 
-def _refuse_bad_settings(mode: str, tolerance: float, **amounts: float | None) -> None:
+def _refuse_bad_settings(mode: str, **amounts: float | None) -> None:
     if mode not in MODES:
         raise ValueError(f"mode must be 'fwd', 'bwd' or 'fwdbwd', not {mode!r}")
-    if not (isinstance(tolerance, numbers.Real) and 0 < tolerance < math.inf):
-        raise ValueError(f"tolerance multiplies every limit, so it must be a number above 0, not {tolerance!r}")
     for key, amount in amounts.items():
         if amount is not None and not (isinstance(amount, numbers.Real) and 0 <= amount < math.inf):
             raise ValueError(f"{key} must be a number from 0, not {amount!r}")
@@ -154,6 +176,8 @@ def _refuse_uncallable(**roles: Any) -> None:
     for role, value in roles.items():
         if value is not None and not callable(value):
             raise TypeError(f"{role} must be a function, not {type(value).__name__}")
+        if isinstance(value, type) and issubclass(value, torch.nn.Module):
+            raise TypeError(f"{role} must be a module, not its class: write {value.__name__}(…)")
 
 
 def _model(reference: Function | None, measured: list[Any], given: Given, stack: contextlib.ExitStack) -> Model:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import html
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 
 from runner.measure.device import describe
 from runner.measure.spec import Conditions
+from runner.present.scores import score_lines
 from runner.present.table import as_html_table, as_text
 from runner.records import provenance
 from runner.records.folder import Folder, read_manifest, read_records
@@ -33,10 +35,10 @@ class Results(list[Result]):
     """A list of records that prints as one table."""
 
     def __repr__(self) -> str:
-        return as_text(self)
+        return "\n".join([as_text(self), *score_lines(self)]) if self else "[]"
 
     def _repr_html_(self) -> str:
-        return as_html_table(self)
+        return as_html_table(self) + "".join(f"<p>{html.escape(line)}</p>" for line in score_lines(self))
 
 
 @functools.cache

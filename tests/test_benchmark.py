@@ -165,7 +165,8 @@ def test_stored_records_are_reported_and_compared(tmp_path, capsys):
     ("settings", "words"),
     [
         ({"mode": "train"}, "fwdbwd"),
-        ({"tolerance": 0}, "above 0"),
+        ({"tolerance": -1}, "tolerance must be a number from 0"),
+        ({"reference": torch.nn.ReLU}, "not its class"),
         ({"flops": "many"}, "flops must be a number"),
         ({"inplace": ["y"]}, "no tensor argument 'y'"),
         ({"inputs": list}, "not both"),
@@ -175,3 +176,9 @@ def test_stored_records_are_reported_and_compared(tmp_path, capsys):
 def test_bad_settings_are_refused(settings, words):
     with pytest.raises((TypeError, ValueError), match=words):
         benchmark(double, torch.randn(4), **{"reference": double} | settings)
+
+
+def test_a_reference_whose_weights_cannot_be_widened_is_told_so():
+    layer = torch.nn.Linear(4, 4)
+    with pytest.raises(RuntimeError, match="make the module itself the reference"):
+        checked(lambda x: layer(x), torch.randn(4, 4), reference=lambda x: layer(x))

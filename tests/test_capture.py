@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from harness import ROOT
 from in_process import measured, planned
 
-from runner import capture
+from runner import benchmark, capture
 from runner.errors import UsageError
 from runner.measure.replay import rebuild
 from runner.present.scores import score_lines
 from runner.records.captured import read_capture
+from runner.records.folder import read_records
 from runner.records.schema import blank
 from runner.references import fmha
 from runner.references.fmha_calls import from_sdpa
@@ -114,6 +115,18 @@ def test_fmha_computes_what_the_captured_attention_did(options):
 def test_attention_that_fmha_cannot_express_is_refused(options):
     with pytest.raises(NotImplementedError):
         from_sdpa(*torch.randn(3, 1, 2, 5, 8), **options)
+
+
+def test_benchmark_replays_a_capture(tmp_path):
+    with capture(F, "softmax", tmp_path / "calls"):
+        for dim in (0, 1, 1):
+            F.softmax(torch.randn(20, 30), dim=dim)
+    records = benchmark(torch.softmax, reference=F.softmax, inputs=tmp_path / "calls", budget_s=0, out=tmp_path / "out")
+    assert [(record["status"], record["count"]) for record in read_records(tmp_path / "out")] == [
+        ("pass", 1),
+        ("pass", 2),
+    ]
+    assert "in total for the 3 captured calls" in str(records)
 
 
 def edit_manifest(folder, change):

@@ -61,6 +61,37 @@ def test_weights_are_loaded_by_name_or_in_order_and_their_gradients_are_checked(
     assert list(record["outputs"]) == ["out", "dinput", "dweight", "dbias"]
 
 
+@pytest.mark.parametrize(("name", "seed"), [("gain", 1), ("factor", 0)])
+def test_a_child_replaced_by_bare_parameters_is_matched_by_the_names_or_values_that_agree(name, seed):
+    class Plain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.gain = nn.Linear(16, 24), nn.Parameter(torch.randn(24))
+
+        def forward(self, x):
+            return self.linear(x) * self.gain
+
+    class Bare(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w, self.b = nn.Linear(16, 24).parameters()
+            setattr(self, name, nn.Parameter(torch.randn(24)))
+
+        def forward(self, x):
+            return (x @ self.w.T + self.b) * getattr(self, name)
+
+    torch.manual_seed(0)
+    reference = Plain()
+    torch.manual_seed(seed)
+    assert checked(Bare(), torch.randn(32, 16), reference=reference)["status"] == "pass"
+
+
+def test_a_sequence_without_its_identities_is_matched_in_order():
+    reference = nn.Sequential(nn.Linear(8, 8), nn.Identity(), nn.Linear(8, 8), nn.Identity(), nn.Linear(8, 8))
+    mine = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
+    assert checked(mine, torch.randn(64, 8), reference=reference)["status"] == "pass"
+
+
 def test_a_wrong_gradient_of_a_weight_is_named(x):
     class Stuck(Affine):
         def forward(self, x):

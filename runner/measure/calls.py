@@ -1,7 +1,7 @@
 """Any Python call as named inputs, which is what the checks work on, and those inputs as a call again."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -79,10 +79,19 @@ class Adapted:
     state: Collection[str]  # the inputs that are a module's state, and no arguments
     scratch: Collection[str]  # the inputs of which it gets copies, which it may overwrite
     load: Callable[[Values, Thunk], Thunk] | None  # given the inputs and the call, puts the state in place
+    _copies: Values = field(default_factory=dict)
+
+    def _copy(self, name: str, x: Tensor) -> Tensor:
+        """At the same address every time, for the sake of a captured graph."""
+        if x.requires_grad:
+            with torch.enable_grad():
+                return x.clone()
+        if name not in self._copies or self._copies[name].dtype != x.dtype:
+            self._copies[name] = torch.empty_like(x)
+        return self._copies[name].copy_(x)
 
     def stage(self, /, **values: Any) -> Thunk:
-        with torch.enable_grad():
-            values |= {name: values[name].clone() for name in self.scratch}
+        values |= {name: self._copy(name, values[name]) for name in self.scratch}
         args, keywords = self.signature.arguments(values)
         knobs = {name: x for name, x in values.items() if name not in self.signature.names and name not in self.state}
         call = partial(self.function, *args, **keywords, **knobs)

@@ -5,6 +5,7 @@ each call and differentiate it, as they do any input.
 """
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -18,9 +19,16 @@ from runner.measure.calls import Adapted, Signature, Thunk, bind
 from runner.measure.spec import Operator, Values
 from runner.measure.state import BUFFER, PARAMETER, Held, Snapshot, State, match, state_of
 
+WIDENING = (
+    "The reference is also called with its inputs widened to float64. Weights that it finds elsewhere are not widened, "
+    "so pass them as arguments, or make the module itself the reference."
+)
+
 
 def module_of(function: Any) -> nn.Module | None:
     """The module that this is, or whose method it is."""
+    while isinstance(function, functools.partial):
+        function = function.func
     owner = function.__self__ if inspect.ismethod(function) else function
     return owner if isinstance(owner, nn.Module) else None
 
@@ -34,6 +42,7 @@ class Loader:
         self.recurrent = [owner for owner in module.modules() if isinstance(owner, nn.RNNBase)]
         # As load_state_dict does, keep a dtype or a memory layout that the module has chosen for itself.
         self.converted = {held for held, name in pairs.items() if _form(held.tensor) != _form(source[name].tensor)}
+        self.recast = {held for held, name in pairs.items() if held.tensor.dtype != source[name].tensor.dtype}
         self._loaded: dict[Held, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, values: Values, call: Thunk) -> Thunk:
@@ -58,7 +67,8 @@ class Loader:
     def _fitted(self, held: Held, tensor: Tensor) -> Tensor:
         if held in self.converted:
             with torch.enable_grad():
-                tensor = torch.empty_like(held.tensor, device=tensor.device).copy_(tensor)
+                dtype = held.tensor.dtype if held in self.recast else tensor.dtype
+                tensor = torch.empty_like(held.tensor, dtype=dtype, device=tensor.device).copy_(tensor)
         if held.kind != PARAMETER or tensor.requires_grad:
             return tensor
         parameter = nn.Parameter(tensor, held.tensor.requires_grad)
@@ -160,7 +170,12 @@ class Model:
         args, keywords = self.signature.arguments(values)
         reference, loader = self.reference, self._loader(None)
         if not (loader and self._snapshot):
-            return reference(*args, **keywords)
+            try:
+                return reference(*args, **keywords)
+            except RuntimeError as error:
+                if "double" in str(error).lower():
+                    error.add_note(WIDENING)
+                raise
         self._snapshot.restore_to_copies()
         try:
             with _default_dtype(values):

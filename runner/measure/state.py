@@ -79,16 +79,43 @@ def match(own: State, source: State, changed: Collection[str], who: str) -> dict
     }
     mine, theirs = _of_kind(own, PARAMETER), _of_kind(source, PARAMETER)
     if not (set(mine.values()) <= set(pairs) and set(theirs) <= set(pairs.values())):
-        if _shapes(mine) != _shapes(theirs):
+        ordered = _in_order(mine, theirs, _evident(mine, theirs, pairs)) or _in_order(mine, theirs, {})
+        if not ordered:
             misfit = _misfit(mine, theirs, pairs)
             raise MismatchedWeights(f"{who} cannot take the reference's weights, by name or in order: {misfit}")
-        pairs = {held: name for held, name in pairs.items() if held.kind == ATTRIBUTE}
-        pairs |= dict(zip(mine.values(), theirs, strict=True))
+        pairs = {held: name for held, name in pairs.items() if held.kind == ATTRIBUTE} | ordered
     pairs |= dict(_other_buffers(own, source, pairs))
     for name in changed:
         if name not in pairs.values():
             raise MismatchedWeights(f"{who} has no buffer for {source[name]}, which the reference updates")
     return pairs
+
+
+def _evident(mine: State, theirs: State, by_name: dict[Held, str]) -> dict[Held, str]:
+    """The pairs that need no order: those with the same random values, as from one seed, or else the same name.
+
+    torch lists a module's own parameters before its children's, so replacing a child by bare parameters reorders them.
+    """
+    drawn = {mark: name for name, held in theirs.items() if (mark := _first_values(held.tensor))}
+    pairs = {held: drawn.pop(mark) for held in mine.values() if (mark := _first_values(held.tensor)) in drawn}
+    for held, name in by_name.items():
+        is_position = any(part.isdigit() for part in name.split("."))  # in a Sequential, from which a layer may be gone
+        if held.kind == PARAMETER and name in theirs and not (is_position or held in pairs or name in pairs.values()):
+            pairs[held] = name
+    return pairs
+
+
+def _first_values(tensor: Tensor) -> tuple[Any, ...]:
+    """Empty where they are all alike, as ones and zeros are, and so tell nothing."""
+    values = () if tensor.is_meta else tuple(tensor.detach().flatten()[:8].tolist())
+    return (tensor.shape, values) if len(set(values)) > 1 else ()
+
+
+def _in_order(mine: State, theirs: State, pairs: dict[Held, str]) -> dict[Held, str] | None:
+    """`pairs`, and the rest in order, if their shapes agree."""
+    mine = {name: held for name, held in mine.items() if held not in pairs}
+    theirs = {name: held for name, held in theirs.items() if name not in pairs.values()}
+    return pairs | dict(zip(mine.values(), theirs, strict=True)) if _shapes(mine) == _shapes(theirs) else None
 
 
 def _of_kind(state: State, kind: str) -> State:
@@ -109,8 +136,7 @@ def _other_buffers(own: State, source: State, pairs: dict[Held, str]) -> Iterato
                 del mine[key], theirs[name]
                 yield held, name
                 break
-    if _shapes(mine) == _shapes(theirs):
-        yield from zip(mine.values(), theirs, strict=True)
+    yield from (_in_order(mine, theirs, {}) or {}).items()
 
 
 def _misfit(mine: State, theirs: State, pairs: dict[Held, str]) -> str:

@@ -30,7 +30,12 @@ def score_lines(records: Iterable[Record]) -> list[str]:
             variant = {key: value for key, value in record["variant"].items() if not key.startswith("shape.")}
             problems[_label(record | {"variant": variant, "seed": 0})].append({key: record[key] for key in KEPT})
         elif record["count"]:
-            calls[f"{record['kernel']} {_label(record)}"].append({key: record[key] for key in KEPT})
+            # In a record of `benchmark`, `kernel.NAME` is one of the call's own arguments.
+            own = {f"kernel.{name}" for name in record["options"]}
+            variant = {key: value for key, value in record["variant"].items() if key not in own}
+            calls[f"{record['kernel']} {_label(record | {'variant': variant})}"].append(
+                {key: record[key] for key in KEPT}
+            )
     return [
         *(f"{label}: {', '.join(_shares(group))}" for label, group in problems.items()),
         *(f"{label}: {_total(group)}" for label, group in calls.items()),
@@ -57,6 +62,8 @@ def _shares(records: list[Record]) -> Iterator[str]:
 
     weak = sum(any("weak" in case["flags"] for case in cases) for cases in right)
     yield f"{len(right)} of {len(problems)} right ({share(0, len(right))}{f'; {weak} weak' * bool(weak)})"
+    if too_large := sum(any(case["status"] == "oom" for case in cases) for cases in problems.values()):
+        yield f"{too_large} out of memory (shape.NAME=… sets a smaller size)"
     compared = [case for cases in right for case in cases if case["speedup"]]
     if not right or any((case["speedup"], case["speedup_low"]) != (1, 1) for case in compared):
         baselines = " or ".join(dict.fromkeys(case["baseline"] for case in compared))
