@@ -59,3 +59,11 @@ def test_a_notebook_gets_a_table_in_which_text_stays_text():
     page = as_html_table([record(backend="<b>", flags=["unchecked"]), record(status="wrong", reason="<i>")])
     assert "<b>" not in page and "<i>" not in page and "&lt;i&gt;" in page
     assert ">unchecked</td>" in page and ">pass<" not in page and ">100 µs</td>" in page
+
+
+def test_a_check_has_no_empty_columns_and_counts_its_edges():
+    edges = [{"name": "a", "status": status} for status in ("pass", "pass", "unsupported")]
+    checked = record(status="wrong", rel_l2=0.5, edges=edges, notes=["it also fails at b"])
+    lines = as_text([checked]).splitlines()
+    assert lines[2].split() == ["backend", "status", "rel_l2"] and lines[5].strip() == "edges: 2 pass, 1 unsupported"
+    assert "note: op s bf16 ours n=64: it also fails at b" in lines

@@ -46,7 +46,10 @@ def main(arguments: list[str]) -> int:
         raise UsageError("the effects must be 0 or more, and the error factor 1 or more")
 
     limits = Thresholds(options.min_effect / 100, options.memory_effect / 100, options.error_factor)
-    changes = compare(list(read_records(options.old)), list(read_records(options.new)), limits)
+    old, new = (list(read_records(path)) for path in (options.old, options.new))
+    if not (old and new):
+        raise UsageError(f"no records in {options.new if old else options.old}")
+    changes = compare(old, new, limits)
     for change in changes:
         if options.strict and change.verdict in ("missing", "ambiguous"):
             change.regressions.append(change.verdict)

@@ -12,7 +12,8 @@ from runner.present.text import printable
 from runner.records.validation import mismatch
 
 LOG_LINES = 30
-LOG_BYTES = 4000
+LOG_BYTES = 16000
+LINE_LENGTH = 400  # a crash ends with a list of every extension module
 
 
 def _within(folder: Path, name: str, suffix: str) -> Path:
@@ -30,7 +31,7 @@ def log_tail(folder: Path, name: str) -> str | None:
             lines = file.read().decode(errors="replace").splitlines()
     except (OSError, ValueError):
         return None
-    return printable("\n".join(lines[-LOG_LINES:]))
+    return printable("\n".join(line[:LINE_LENGTH] + "…" * (len(line) > LINE_LENGTH) for line in lines[-LOG_LINES:]))
 
 
 def error_map(folder: Path, name: str) -> dict[str, Any] | None:

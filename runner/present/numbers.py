@@ -1,5 +1,6 @@
 """Numbers with three significant digits and a unit."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from runner.records.schema import Record
@@ -55,6 +56,11 @@ def rate(record: Record) -> str:
     if not tflops:
         return ""
     return f"{digits(tflops)} TF/s" if tflops >= 1 else f"{digits(tflops * 1e3)} GF/s"
+
+
+def edges(record: Record) -> str:
+    counts = Counter(edge.get("status") for edge in record["edges"])
+    return "edges: " * bool(counts) + ", ".join(f"{count} {status}" for status, count in counts.most_common())
 
 
 def _spelled(value: object) -> str:

@@ -1,6 +1,6 @@
 """Whether a case won or lost against its baseline, or why it has no speed-up."""
 
-from runner.present.numbers import is_baseline
+from runner.present.numbers import edges, is_baseline
 from runner.records.schema import FINE, Record
 
 TIE = 1.01  # a speed-up this near to 1 is a tie, however narrow its interval
@@ -24,7 +24,7 @@ def why_no_speedup(record: Record) -> str:
     if record["status"] != "pass":
         return f"{record['status']}: {record['reason']}" if record["reason"] else record["status"]
     if not record["latency_us"]:
-        return "not timed" + f"; checked at {len(record['edges'])} edges" * bool(record["edges"])
+        return f"not timed; {edges(record)}".rstrip("; ")
     if notes := [note for note in record["notes"] if note.startswith("baseline ")]:
         return "; ".join(notes)
     if "baseline=none" in (record["command"] or "").split():

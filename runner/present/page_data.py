@@ -50,7 +50,7 @@ def _case(record: Record, names: Label, show: Sequence[str]) -> dict[str, Any]:
     notes = [note for note in record["notes"] if note not in why]
     varied = {key: value for key, value in record["variant"].items() if key.split(".")[0] not in ("shape", "baseline")}
     facts = {
-        "notes": record["notes"],
+        "notes": "\n".join(record["notes"]),
         "sizes": joined(*(word(*pair) for pair in record["dims"].items())),
         "options": joined(*(word(*pair) for pair in (record["options"] | record["knobs"]).items())),
         "latency, 95%": " to ".join(filter(None, (numbers.duration(record[f"latency_{x}"]) for x in ("low", "high")))),
@@ -61,6 +61,7 @@ def _case(record: Record, names: Label, show: Sequence[str]) -> dict[str, Any]:
         "set-up": numbers.duration(record["setup_s"] and 1e6 * record["setup_s"]),
         "calls in the model": record["count"],
         "errors": numbers.extras(record, ["outputs"]),
+        "sensitivity": record["sensitivity"],
         "not timed": record["untimed"],
         "readings": {key: env[key] for key in READINGS if key in env},
         "file": record["impl"] or record["problem"],

@@ -85,7 +85,7 @@ class Row:
             () if status == "unsupported" else tuple(record["flags"]),
             tuple(_remarks(record, folder)),
             device if env.get("torch") else "",
-            numbers.extras(record, show),
+            "; ".join(filter(None, [numbers.edges(record), numbers.extras(record, show)])),
         )
 
     @property
@@ -100,7 +100,9 @@ def _remarks(record: Record, folder: Path) -> Iterator[Line]:
         log = f"  [log: {folder / record['log']}]" if record["log"] else ""
         yield "red", f"{record['status']}: {title(record)}: {record['reason']}{log}"
     for note in record["notes"]:
-        yield "yellow", f"note: {joined(record['kernel'], record['shape']) or record['backend']}: {note}"
+        # A note on the baseline is the same for every backend, and is printed once.
+        about = joined(record["kernel"], record["shape"]) if note.startswith("baseline ") else title(record)
+        yield "yellow", f"note: {about}: {note}"
 
 
 def _blocks(rows: Sequence[Row]) -> Iterator[tuple[str, list[tuple[str, ...]]]]:
@@ -133,9 +135,10 @@ def _footnotes(rows: Sequence[Row]) -> Iterator[Line]:
 
 def _lines(rows: Sequence[Row]) -> Iterator[Text]:
     blocks = list(_blocks(rows))
-    body = [cells[:-1] for _, members in blocks for cells in members]
-    room = WIDTH - 4 - max(map(len, aligned([HEADER[1:], *(cells[1:] for cells in body)], 1)))
-    lines = iter(aligned([HEADER, *((name * (len(name) <= room), *rest) for name, *rest in body)], 2))
+    columns = zip(HEADER, *(cells[:-1] for _, members in blocks for cells in members), strict=True)
+    table = list(zip(*(column for i, column in enumerate(columns) if i < 2 or any(column[1:])), strict=True))
+    room = WIDTH - 4 - max(map(len, aligned([cells[1:] for cells in table], 1)))
+    lines = iter(aligned([(name * (len(name) <= room), *rest) for name, *rest in table], 2))
     yield from (Text(printable(device)) for device in dict.fromkeys(row.device for row in rows if row.device))
     yield Text(f"\n  {next(lines)}", "bold")
     for heading, members in blocks:

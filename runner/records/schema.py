@@ -20,10 +20,10 @@ NAMES = ("kernel", "shape", "dtype", "backend", "mode", "recipe")
 def blank() -> Record:
     return {
         "schema": SCHEMA,
-        **dict.fromkeys(("id", *NAMES, "seed", "impl", "problem", "count")),
+        **dict.fromkeys(("id", *NAMES, "seed", "impl", "problem", "count", "task")),
         **{key: {} for key in ("dims", "options", "knobs", "variant")},
         **dict.fromkeys(("status", "reason", "phase", "baseline", *METRICS, "gradcheck", "wrong")),
-        **{key: {} for key in ("outputs", "metrics", "seconds", "env", "fingerprint")},
+        **{key: {} for key in ("outputs", "sensitivity", "metrics", "seconds", "env", "fingerprint")},
         **{key: [] for key in ("flags", "notes", "untimed", "edges")},
         **dict.fromkeys(("command", "log", "error_map", "trace", "sweep", "finished")),
     }

@@ -47,7 +47,7 @@ function details(c) {
     case: c.title,
     reason: c.reason,
     "speed-up": c.speedup ? c.outcome === "baseline" ? "this is the baseline" : joined(c.text.speedup, c.against) : !c.reason && c.why || "",
-    flags: c.flags.map((flag) => `${flag}: ${meaning(flag)}`),
+    flags: c.flags.map((flag) => `${flag}: ${meaning(flag)}`).join("\n"),
     rate: joined(rate, roofline && `(${roofline} of the roofline)`),
     "peak memory": peak,
     metrics,
@@ -57,9 +57,9 @@ function details(c) {
   return element(
     "div.details",
     element("div.beside", c.picture && errorMap(c), known),
+    c.edges.length && edgeList(c.edges),
     c.tail && [element("h4", "The end of its log"), element("pre", c.tail)],
     lost && element("p.note", "Its log is not in this page: it was missing, or too many cases failed before this one."),
-    c.edges.length && edgeList(c.edges),
     c.command && commandLine(c.command),
   );
 }
