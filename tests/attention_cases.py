@@ -27,6 +27,6 @@ def failures(result, plain, oracle):
     ):
         truth = Truth(true, x.dtype)
         truth.calibrate(x, 1)
-        if not truth.accepts(errors := truth.errors(ours)):
+        if not (errors := truth.errors(ours)).accepted:
             found[name] = errors, truth.limits
     return found
