@@ -169,9 +169,10 @@ def test_a_recurrent_layer_with_unregistered_tensors(x):
             self.lstm, self._start = nn.LSTM(16, 12), torch.randn(1, 12)
 
         def forward(self, x):
-            return self.lstm(x, (self._start, torch.zeros(1, 12, device=x.device)))[0]
+            return self.lstm(x, (self._start, torch.randn(1, 12, device=x.device)))[0]
 
-    assert checked(Recurrent(), x, reference=Recurrent())["status"] == "pass"
+    record = checked(Recurrent(), x, reference=Recurrent())
+    assert record["status"] == "pass" and "weak" not in record["flags"] and record["rel_l2"] < 1e-5
 
 
 def test_tied_weights_and_a_function_that_uses_the_references(x):

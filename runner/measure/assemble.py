@@ -51,7 +51,7 @@ def trial_of(config: Tree, device: torch.device, stem: str, announce: Callable[[
     )
     if config["kernel"].get("problem"):
         problem = Problem(config, device)
-        return trial(problem.operator, cost=_counter(problem.operator, conditions), remarks=problem.model.remarks)
+        return trial(problem.operator, cost=_counter(problem.operator, conditions), remarks=problem.remarks)
 
     small = targets.operator_of(config, device, config["kernel"]["first_shape"]) if conditions.backward else None
     if "capture" not in config["shape"]:

@@ -7,11 +7,12 @@ each call and differentiate it, as they do any input.
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from runner.checking.inputs import is_float
 from runner.checking.poison import bits
@@ -177,8 +178,9 @@ class Model:
                     error.add_note(WIDENING)
                 raise
         self._snapshot.restore_to_copies()
+        is_oracle = any(is_float(x) and x.dtype == torch.float64 for x in values.values())
         try:
-            with _default_dtype(values):
+            with _WideFactories() if is_oracle else contextlib.nullcontext():
                 return loader(values, lambda: reference(*args, **keywords))()
         finally:
             self._snapshot.restore_to_copies()
@@ -197,13 +199,18 @@ def _is_neutral(held: Held) -> bool:
     return is_weight and is_float(tensor) and bool((tensor == 0).all() or (tensor == 1).all())
 
 
-@contextlib.contextmanager
-def _default_dtype(values: Values) -> Iterator[None]:
-    """For the oracle, what a forward makes with `torch.zeros` has to be as wide as its weights."""
-    usual = torch.get_default_dtype()
-    if any(is_float(x) and x.dtype == torch.float64 for x in values.values()):
-        torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(usual)
+class _WideFactories(TorchFunctionMode):
+    """For the oracle, the tensors that a forward makes for itself have to be as wide as its weights.
+
+    They are widened once made. With float64 as the default dtype, `torch.randn` would draw other numbers.
+    """
+
+    FACTORIES = (
+        *(torch.zeros, torch.ones, torch.empty, torch.full, torch.eye, torch.tensor),
+        *(torch.rand, torch.randn, torch.arange, torch.linspace),
+    )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_default = func in self.FACTORIES and (kwargs or {}).get("dtype") is None
+        return result.double() if is_default and is_float(result) else result

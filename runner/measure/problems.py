@@ -39,11 +39,18 @@ class Problem:
         self.model.scratch += overwritten  # a solution may do as the reference does, but need not
         self.operator = self.model.operator(
             given.draw,
-            self.dtype,
+            given.dtype if given.dtype.is_floating_point else self.dtype,
             wrap=functools.cache(self._adapt),
             tolerance=kernel["tolerance"],
             precision=targets.torch_dtype(kernel["precision"]),
             check=targets.load(kernel["check"]) if kernel["check"] else None,
+        )
+
+    def remarks(self, status: str) -> list[str]:
+        """Notes for a record of this status."""
+        own = str(self.operator.dtype).removeprefix("torch.")
+        return self.model.remarks(status) + [f"the file draws its inputs in {own}"] * (
+            self.operator.dtype != self.dtype
         )
 
     def build(self, kind: Callable[..., nn.Module]) -> nn.Module:
