@@ -1,4 +1,4 @@
-"""Whether any right kernel, ours or a peer's, is ever called wrong. docs/checks.md quotes the output.
+"""Whether any right kernel, ours or a peer's, is ever called wrong. docs/figures.md quotes the output.
 
 Usage: python benchmarks/false_alarms.py [OVERRIDE…]
 
