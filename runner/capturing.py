@@ -54,13 +54,13 @@ def capture(owner: Any, name: str, folder: str | os.PathLike[str], max_mib: floa
         return function(*args, **kwargs)
 
     # A module's children are no ordinary attributes, but an entry in its __dict__ hides one.
-    assign = setattr if inspect.isclass(owner) else lambda target, key, value: vars(target).__setitem__(key, value)
-    assign(owner, name, staticmethod(recording) if inspect.isclass(owner) and not is_method else recording)
+    assign = functools.partial(setattr, owner) if inspect.isclass(owner) else owner.__dict__.__setitem__
+    assign(name, staticmethod(recording) if inspect.isclass(owner) and not is_method else recording)
     try:
         yield
     finally:
         if is_own:
-            assign(owner, name, as_defined)
+            assign(name, as_defined)
         elif inspect.isclass(owner):
             delattr(owner, name)
         else:

@@ -39,7 +39,7 @@ def test_installed(source, tmp_path, how):
     shutil.rmtree(source)
     elsewhere.mkdir()
 
-    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"runner"}
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"runner", "hydra_plugins"}
     theirs, ours = python(elsewhere, site, "-c", BOTH).split()
     assert theirs.startswith("kernels") and ours.startswith(str(site))
     assert "2 pass" in python(elsewhere, site, "-m", "runner", "kernel=fmha", "shape=tiny", "device=cpu", "-m", *QUICK)

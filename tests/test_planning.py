@@ -249,9 +249,6 @@ def test_a_dry_run_of_1000_cases_needs_no_torch_and_writes_nothing(tmp_path):
 
 
 def test_the_runner_names_no_operator():
-    sources = [
-        path
-        for path in (ROOT / "runner").glob("*/*.py")
-        if path.parent.name in ("plan", "execute", "measure", "records")
-    ]
+    folders = ("plan", "launch", "cluster", "execute", "measure", "checking", "edges", "timing", "records", "tracking")
+    sources = [path for path in (ROOT / "runner").glob("*/*.py") if path.parent.name in folders]
     assert sources and not [path for path in sources for name in Catalog().names("kernel") if name in path.read_text()]

@@ -85,8 +85,9 @@ class Workload:
             self._store(answer.values)
             yield count
         finally:
-            for held in (self.answers, self._others, *(slot.images for slot in self._slots.values())):
-                del held[count:]
+            del self.answers[count:], self._others[count:]
+            for slot in self._slots.values():
+                del slot.images[count:]
 
     def _store(self, values: Values) -> Values:
         """Make images of a draw. Gives the values again, as views of those images where they have the same layout."""

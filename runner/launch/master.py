@@ -100,7 +100,7 @@ def _resolved(master: DictConfig, key: str) -> Any:
 
 def sweep_environment(master: DictConfig) -> dict[str, str]:
     """Those of `hydra.job.env_set` that are the same for every job. They are set before torch is imported."""
-    found = {}
+    found: dict[str, str] = {}
     with as_hydra_config(master):
         for name in master.hydra.job.env_set:
             value = OmegaConf.select(master.hydra.job.env_set, name, throw_on_resolution_failure=False)

@@ -106,5 +106,5 @@ class Adapted:
 def bind(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Thunk:
     """As `functools.partial`, but an adapted function does its adapting now."""
     if isinstance(function, partial) and isinstance(function.func, Adapted):
-        function, keywords = function.func, function.keywords | keywords
+        return function.func.stage(**function.keywords | keywords)
     return function.stage(**keywords) if isinstance(function, Adapted) else partial(function, *args, **keywords)

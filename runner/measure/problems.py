@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -80,7 +80,7 @@ class Problem:
         file = getattr(inspect.getmodule(loaded), "__file__", None)
         who = f"{Path(file).name}: " if file else ""
         who += getattr(loaded, "__name__", type(loaded).__name__)
-        solution = self.build(loaded) if inspect.isclass(loaded) else loaded
+        solution = self.build(cast(Any, loaded)) if inspect.isclass(loaded) else loaded
         if not isinstance(solution, nn.Module) and any(held.kind == PARAMETER for held in self.model.state.values()):
             raise MismatchedWeights(f"{who} cannot take the reference's weights, since it is no torch.nn.Module")
         return self.model.adapt(solution, who)

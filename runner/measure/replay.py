@@ -42,8 +42,13 @@ def rebuild(capture: Capture, index: int, device: torch.device, dtype: torch.dty
             return {key: decoded(inner) for key, inner in content.items()}
         if kind == "object":
             raise NotImplementedError(f"the captured call passes a {content}, which a capture cannot store")
-        readers: dict[str, Callable[[Any], Any]] = {"dtype": targets.torch_dtype, "float": float}
-        return (readers | {"tensor": tensors.__getitem__, "device": lambda _: device})[kind](content)
+        readers: dict[str, Callable[[Any], Any]] = {
+            "dtype": targets.torch_dtype,
+            "float": float,
+            "tensor": tensors.__getitem__,
+            "device": lambda _: device,
+        }
+        return readers[kind](content)
 
     return [decoded(node) for node in call["args"]], {key: decoded(node) for key, node in call["kwargs"].items()}
 
@@ -96,7 +101,9 @@ def _bound(config: Tree, function: str, args: Any, kwargs: Any) -> tuple[Values,
     except TypeError as error:
         cause = f"a call of {function} does not fit the reference of {kernel['name']} ({error})"
         raise NotImplementedError(f"{cause}; the kernel's `replay` key can translate it") from None
-    values, options, positional = {}, {}, []
+    values: Values = {}
+    options: Values = {}
+    positional: list[str] = []
     for name, value in bound.items():
         parameter = signature.parameters[name]
         if parameter.kind is parameter.VAR_POSITIONAL:

@@ -138,7 +138,7 @@ class Trial:
 
     def _known(self, status: str) -> dict[str, Any]:
         """What has been learnt so far, from a case that passed or failed."""
-        fields = self.fields | {"status": status, "notes": self.fields["notes"] + self.remarks(status)}
+        fields: dict[str, Any] = self.fields | {"status": status, "notes": self.fields["notes"] + self.remarks(status)}
         if not hasattr(self, "subject"):
             return fields
         flags, notes = remarks(self.subject)

@@ -1,5 +1,6 @@
 """Hydra's override grammar, both ways: a word as an axis, and a value as a word."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -50,6 +51,7 @@ def spell(value: Any) -> str:
     return str(value)
 
 
+@functools.cache
 def _reads_as_itself(text: str) -> bool:
     if not text or not all(c.isascii() and (c.isalnum() or c in "_-./:") for c in text):
         return False

@@ -1,6 +1,7 @@
 """One option of each group, and the settings, as a resolved case."""
 
 import json
+import pickle
 import shlex
 from dataclasses import dataclass
 from typing import Any
@@ -90,7 +91,7 @@ def _search_words(catalog: Catalog) -> list[str]:
 
 def _interpolated(config: Tree) -> Tree:
     """Fill in ${…}. Most cases have none, and OmegaConf takes milliseconds."""
-    if "${" not in json.dumps(config):
+    if b"${" not in pickle.dumps(config):  # the quickest search through all of its text
         return config
     live = {key: node for key, node in config.items() if key != "search_path" and "${" in json.dumps(node)}
     context = {key: node for key, node in config.items() if key in live or f"${{{key}" in json.dumps(live)}

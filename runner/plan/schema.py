@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, get_args
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -38,7 +38,10 @@ def _scratch(schema: type) -> DictConfig:
 def _typed(schema: type, key: str, value: Any, where: str = "") -> Any:
     """`value` as the type of that key."""
     *sections, name = key.split(".")
-    node = _scratch(functools.reduce(lambda outer, section: outer.__annotations__[section], sections, schema))
+    schema = functools.reduce(lambda outer, section: outer.__annotations__[section], sections, schema)
+    if isinstance(value, dict) and get_args(schema.__annotations__.get(name))[1:] == (Any,):
+        return value  # nothing in it has a type, and wrapping it would take milliseconds for each case
+    node = _scratch(schema)
     try:
         node[name] = value
     except (OmegaConfBaseException, TypeError) as error:

@@ -38,7 +38,7 @@ def _refuse_excess(path: Path, text: str) -> None:
     enclosing: list[tuple[str | None, int]] = []  # each open node's anchor, and the count where it began
     count = 0
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
-        where = f"{path}:{event.start_mark.line + 1}"
+        where = f"{path}:{event.start_mark.line + 1 if event.start_mark else 1}"
         if isinstance(event, yaml.AliasEvent):
             if (size := sizes.get(event.anchor, 1)) is None:
                 raise UsageError(f"{where}: *{event.anchor} is inside the node that it stands for")
