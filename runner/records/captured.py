@@ -1,6 +1,6 @@
 """A capture's folder: `calls.json`, which describes the calls, and a safetensors file for each call's values.
 
-Nothing in it is code, and reading it needs no torch. docs/extending.md describes the format.
+Nothing in it is code, and reading it needs no torch. docs/replay.md describes the format.
 """
 
 import hashlib
