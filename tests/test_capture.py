@@ -177,3 +177,4 @@ def test_the_total_is_weighted_by_the_counts():
         "fmha a bf16: 150 µs in total for the 10 captured calls, 2.00× as fast as cudnn",
         "fmha b bf16: no total, since 9 of the 10 captured calls have no time",
     ]
+    assert score_lines([record("c", 1, None) | {"status": "unsupported"}]) == []

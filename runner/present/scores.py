@@ -38,7 +38,11 @@ def score_lines(records: Iterable[Record]) -> list[str]:
             )
     return [
         *(f"{label}: {', '.join(_shares(group))}" for label, group in problems.items()),
-        *(f"{label}: {_total(group)}" for label, group in calls.items()),
+        *(
+            f"{label}: {_total(group)}"
+            for label, group in calls.items()
+            if any(record["status"] != "unsupported" for record in group)
+        ),
     ]
 
 
