@@ -18,6 +18,7 @@ SIGMAS = 5  # a bias counts only beyond so many standard errors
 # A better-rounded reference brings a limit down to these at most. They leave room for one rounding more than its own.
 TIGHTEST = {"whole": 0.05, "row": 0.1, "element": 0.25, "faint_row": FAINT_ROW, "bias": 2**-6}
 LOOSE = {"row": 0.25, "element": 0.75}  # above these, a better-rounded reference is tried; above twice, a pass is weak
+NEAR_MISS = 2  # further draws may widen the limit of the worst row or element this many times at most
 
 
 def rounding_unit(dtype: torch.dtype) -> float:
@@ -48,6 +49,11 @@ class Errors:
     @property
     def accepted(self) -> bool:
         return not self.mismatches and not self.failed
+
+    @property
+    def is_near_miss(self) -> bool:
+        """Whether only the worst row or element is beyond its limit, and not by much."""
+        return 1 < self.over_limit <= NEAR_MISS and set(self.failed) <= LOOSE.keys()
 
     @property
     def over_limit(self) -> float:
@@ -149,6 +155,13 @@ class Truth:
             gate: min(limit, max(earned[gate], TIGHTEST.get(gate, 0) * tolerance))
             for gate, limit in self.limits.items()
         }
+
+    def allow(self, other: Errors, tolerance: float) -> None:
+        """Let the worst row and element be as far off as the plain reference's errors on another draw would allow."""
+        if self.limits and not self.tight:
+            own, theirs = self._earned(self.plain, tolerance), self._earned(other, tolerance)
+            for gate, most in LOOSE.items():
+                self.limits[gate] = max(self.limits[gate], min(theirs[gate], NEAR_MISS * own[gate], most * tolerance))
 
     def _earned(self, errors: Errors, tolerance: float) -> dict[str, float]:
         gates, unit = errors.gates, self.unit

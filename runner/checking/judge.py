@@ -16,7 +16,7 @@ from runner.checking.inputs import UPSTREAM
 from runner.checking.poison import bits, same_bits
 from runner.checking.results import as_tensor, is_numeric, leaves, matched, name_outputs, split
 from runner.checking.rule import Rule
-from runner.checking.workload import Workload
+from runner.checking.workload import DRAWS, Workload
 from runner.measure.spec import Backend, Outputs, Values, Wrong
 
 
@@ -80,7 +80,7 @@ class Judge:
         if self.rule:
             judged = self._by_rule(self.rule, result, index, circumstance)
         else:
-            judged, loose = self.workload.answers[index].judge(outputs, known)
+            judged, loose = self._by_limits(outputs, known, index)
             if loose and not self.doubts:
                 self.doubts.append(
                     f"on these inputs the reference's own rounding error in {', '.join(loose)} is so large, "
@@ -92,6 +92,16 @@ class Judge:
                 raise self._wrong(name, outputs[name], truth, errors, circumstance, is_unwritten)
         self.judged = self.judged or judged
         accepted |= {name: x.detach().clone() for name, x in outputs.items() if name not in accepted}
+
+    def _by_limits(self, outputs: Outputs, known: Outputs, index: int) -> tuple[Judged, list[str]]:
+        answer = self.workload.answers[index]
+        judged, loose = answer.judge(outputs, known)
+        failed = [name for name, (_, errors) in judged.items() if not errors.accepted]
+        # Further draws say nothing of the special values that come after the usual ones.
+        if failed and index < DRAWS and all(judged[name][1].is_near_miss for name in failed):
+            self.workload.learn_extremes(answer, failed)
+            return answer.judge(outputs, known)
+        return judged, loose
 
     def _by_rule(self, rule: Rule, result: Result, index: int, circumstance: str) -> Judged:
         """Errors are still recorded, with no limits. A gradient may satisfy either the built-in rule or the user's."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from runner.checking.accuracy import Truth
+from runner.checking.accuracy import Errors, Truth
 from runner.checking.answer import CANCELS, Answer
 from runner.checking.branches import Branches
 from runner.checking.inputs import UPSTREAM, Buffers, Slot, draw, write
@@ -116,18 +116,28 @@ class Workload:
         self._constants = {name: values[name] for name in self.operator.constants}
         return values
 
+    def _further_errors(self, names: list[str]) -> Iterator[tuple[str, Truth, Errors]]:
+        """The plain reference's errors in these outputs, on draws that no backend is given."""
+        for index in range(DRAWS, DRAWS + EXTRA_DRAWS if names else 0):
+            values = self._draw(index)
+            plain, oracle = self.reference.plain(values).outputs, self.reference.oracle(values)
+            for name in (name for name in names if plain[name].shape == oracle[name].shape):
+                truth = Truth(oracle[name], plain[name].dtype)
+                yield name, truth, truth.errors(plain[name])
+
+    def learn_extremes(self, answer: Answer, names: list[str]) -> None:
+        """Where sums cancel, the reference's worst element varies threefold by luck. Further draws show how far."""
+        for name, _, errors in self._further_errors(names):
+            answer.truths[name].allow(errors, self.operator.tolerance)
+
     def _learn_noise(self) -> None:
         """A sum can cancel to nearly nothing. Further draws show how large its rounding error usually is."""
         small = [n for n, t in self.answers[0].truths.items() if not t.exact and 0 < t.shape.numel() < FEW_ELEMENTS]
-        for index in range(DRAWS, DRAWS + EXTRA_DRAWS if small else 0):
-            values = self._draw(index)
-            plain, oracle = self.reference.plain(values).outputs, self.reference.oracle(values)
-            for name in (name for name in small if plain[name].shape == oracle[name].shape):
-                other = Truth(oracle[name], plain[name].dtype)
-                usual = max(other.errors(plain[name]).max_abs, torch.finfo(other.dtype).eps / 2 * other.rms)
-                cancels = usual > CANCELS * other.rms
-                found = (8 * usual, 0.0) if cancels else (min(4 * usual, other.rms / 8), other.rms)
-                self.noise[name] = max(self.noise.get(name, found), found)
+        for name, other, errors in self._further_errors(small):
+            usual = max(errors.max_abs, torch.finfo(other.dtype).eps / 2 * other.rms)
+            cancels = usual > CANCELS * other.rms
+            found = (8 * usual, 0.0) if cancels else (min(4 * usual, other.rms / 8), other.rms)
+            self.noise[name] = max(self.noise.get(name, found), found)
         for answer in self.answers:
             for name, (floor, _) in self.noise.items():
                 answer.truths[name].noise = max(answer.truths[name].noise, floor)
