@@ -47,6 +47,14 @@ def test_asking_for_a_gradient_raises(name, where):
         getattr(ops, name)(**values)
 
 
+@pytest.mark.parametrize("name", ["x", "weight"])
+def test_the_fp8_linear_refuses_an_operand_at_an_odd_address(name):
+    values = INPUTS["fp8_linear"](CPU)
+    odd = values[name].new_empty(values[name].numel() + 1)[1:].view_as(values[name])
+    with pytest.raises(NotImplementedError, match="multiples of 16 bytes"):
+        ops.fp8_linear(**values | {name: odd})
+
+
 def test_index_scores_has_no_backward_in_fp8():
     values = {name: x.to("meta") for name, x in dsa_index.inputs(1, 5, 9, 2, 32, dsa_index.FP8, CPU).items()}
     for name in ("weights", "k_scale"):
