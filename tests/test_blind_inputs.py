@@ -129,8 +129,8 @@ def test_offsets_and_strides_are_kept(device, view):
 
 
 def at_large_scores(function, device):
-    def make():
-        return fmha.inputs(1, 4, 1, 128, 128, 128, torch.bfloat16, device)
+    def make():  # the same values on every device
+        return {name: x.to(device) for name, x in fmha.inputs(1, 4, 1, 128, 128, 128, torch.bfloat16, "cpu").items()}
 
     operator = {"optional_outputs": ["lse"]}
     return trial(function, make, fmha.reference, device, operator=operator, recipe=Recipe(scale=8), timer="none")

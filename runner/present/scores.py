@@ -41,7 +41,7 @@ def score_lines(records: Iterable[Record]) -> list[str]:
         *(
             f"{label}: {_total(group)}"
             for label, group in calls.items()
-            if any(record["status"] != "unsupported" for record in group)
+            if any(record["latency_us"] or record["status"] not in ("pass", "unsupported") for record in group)
         ),
     ]
 
