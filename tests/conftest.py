@@ -27,6 +27,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_builds(tmp_path_factory):
+    """A folder for compiled kernels that lasts for one run, and that its workers share."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "builds"
+    folder.mkdir(exist_ok=True)
+    os.environ["RUNNER_TEST_BUILDS"] = str(folder)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")

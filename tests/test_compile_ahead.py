@@ -8,6 +8,7 @@ from harness import TOY, run
 MINE = """
 import json, os, subprocess, sys, time
 
+pytestmark = pytest.mark.slow
 COMPILER = "import time, sys\\nfor _ in range(int(sys.argv[1])):\\n    print(time.time(), flush=True); time.sleep(0.02)"
 compiled = set()
 

@@ -93,6 +93,8 @@ def test_nvrtc_works_after_tilelang_is_loaded():
 import tilelang, torch
 from runner.kernels.common.nvrtc import compile_for_hopper
 from runner.kernels.dsa_index.cuda_forward import SOURCE, macros_for
+
+pytestmark = pytest.mark.slow
 print(compile_for_hopper(SOURCE, macros_for(torch.bfloat16, 8, 128, False))[0][:4])
 """
     assert "ELF" in subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)

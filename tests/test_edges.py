@@ -5,6 +5,7 @@ import shlex
 import pytest
 from harness import FIXTURES, run
 
+pytestmark = pytest.mark.slow
 CHECK = ["check", "--config-dir", FIXTURES / "edges", "kernel=norm", "device=cpu", "budget=120"]
 FAULTS = {
     "one_tile": ("wrong", {"shape.rows=1", "shape.columns=102"}),

@@ -11,6 +11,7 @@ from torch.profiler import record_function
 from runner.cli import main
 from runner.present.breakdown import breakdowns
 
+pytestmark = pytest.mark.slow
 HEADER = "# @package _global_\n"
 PARTS = """
 seed: 3

@@ -25,6 +25,7 @@ from runner.kernels.sparse_attention import triton_forward as sparse_triton
 from runner.kernels.sparse_attention.cute import forward as sparse_cute
 from runner.kernels.vsa import layer
 
+pytestmark = pytest.mark.slow
 KEYS = 384
 
 

@@ -9,6 +9,8 @@ from hopper import SHARED_MEMORY, compiling_for_hopper, interpret, needs_triton
 from runner.kernels.fmha import sdpa
 from runner.references import fmha
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def kernel():

@@ -16,7 +16,7 @@ from runner.checking.results import name_outputs
 from runner.references import fmha
 
 pytest.importorskip("cutlass.cute")
-from emulator.for_cute import STREAM, cute_launches
+from emulator.for_cute import STREAM, compiled, cute_launches
 from emulator.launchers import as_hopper
 
 from runner.kernels.common import cute_tools
@@ -24,6 +24,7 @@ from runner.kernels.fmha.cute import forward, kernel
 from runner.kernels.fmha.cute.forward import attention
 from runner.kernels.fmha.cute.tiling import choose
 
+pytestmark = pytest.mark.slow
 needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 # (batch, heads, kv_heads, q_len, kv_len, head_dim), dtype, options, knobs
 AWKWARD = [
@@ -154,7 +155,7 @@ def test_refusals(dry, head_dim, knobs, words):
 def test_it_compiles_for_hopper_with_no_spill(head_dim, p_path):
     pytest.importorskip("triton")  # for its ptxas
     tiling = choose(head_dim, head_dim, 16, False, p_path)
-    _, ptx = cute_tools.compile_for_hopper(kernel.launch, [tiling, forward.ELEMENTS[BF16], *kernel.examples()])
+    _, ptx = compiled(kernel.launch, [tiling, forward.ELEMENTS[BF16]], kernel.examples())
     report = assemble(ptx)
     assert report.count(" 0 bytes spill stores") == 2 and "serialized" not in report and "ignored" not in report
     assert ("stmatrix" in ptx) == (p_path == "shared")
@@ -175,7 +176,7 @@ def test_the_p_path_experiment_emulated(tmp_path):
     emulated = [f"backend._target_={FIXTURES}/emulated_cute.py:attention", "backend.devices=[cpu]", "device=cpu"]
     typed = ["experiment=fmha_p_path", "shape=hd64", "kernel.normalize=false", "timer=none", "-m"]
     done = run(tmp_path, *typed, *emulated, PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}")
-    assert [(x["status"], x["knobs"]["p_path"]) for x in done.records] == [("pass", "registers"), ("pass", "shared")]
+    assert {x["knobs"]["p_path"]: x["status"] for x in done.records} == {"registers": "pass", "shared": "pass"}
     figures = done.records[0]["metrics"]
     assert figures["out_max"] == pytest.approx(figures["true_max"], rel=0.01) and "cosine 0.99999" in done.out
     assert figures["exp_lse"] == pytest.approx(math.exp(figures["lse"])) and 4 < figures["lse"] < 7

@@ -11,6 +11,8 @@ pytest.importorskip("triton")
 import h3_cases as cases
 from h3_cases import BF16, FUSIONS, modulate, nvfp4, qknorm_rope, swiglu
 
+pytestmark = pytest.mark.slow
+
 
 def test_interpreted():
     assert "all right" in interpret("h3_cases.py")

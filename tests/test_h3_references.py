@@ -8,6 +8,7 @@ from harness import QUICK, run
 
 from runner.references import fp8_linear, modulate, nvfp4, qknorm_rope, swiglu
 
+pytestmark = pytest.mark.slow
 ONE, F64 = torch.ones(1), torch.float64
 
 

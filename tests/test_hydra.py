@@ -41,6 +41,7 @@ MINE = """
 import logging, os, pathlib
 from hydra.utils import get_original_cwd
 
+pytestmark = pytest.mark.slow
 def scaled(x):
     pathlib.Path("here").write_text(get_original_cwd())
     logging.getLogger("mine").info("called")

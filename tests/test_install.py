@@ -11,7 +11,10 @@ from harness import QUICK, ROOT
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 BOTH = "import kernels, runner.kernels.fmha.sdpa as ours; print(kernels.get_kernel.__module__, ours.__file__)"
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("kernels"), reason="needs Hugging Face's kernels")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("kernels"), reason="needs Hugging Face's kernels"),
+]
 
 
 @pytest.fixture

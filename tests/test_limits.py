@@ -12,6 +12,8 @@ from test_planning import plan, refusal  # noqa: F401
 from runner.execute.case_log import KEPT, CappedLog
 from runner.records import provenance
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("arguments", "words"),

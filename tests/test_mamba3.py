@@ -14,6 +14,7 @@ from runner.kernels.mamba3_mimo.checks import SCHEDULE
 from runner.measure.spec import Recipe
 from runner.references import mamba3_mimo as mamba
 
+pytestmark = pytest.mark.slow
 BF16, FP16, FP32, CPU = torch.bfloat16, torch.float16, torch.float32, torch.device("cpu")
 BARE = {"gate": False, "skip": False}
 # (B, S, H, G, N, P, R, divisor), dtype, options of the inputs, keywords of the call

@@ -14,6 +14,7 @@ from runner.measure.preflight import check_operators
 from runner.plan.native import parameters_of
 from runner.records import provenance
 
+pytestmark = pytest.mark.slow
 EXAMPLE = ROOT / "examples" / "swiglu.cu"
 SOURCE = """
 #include <ATen/core/Tensor.h>

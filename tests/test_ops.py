@@ -18,6 +18,7 @@ from runner import ops
 from runner.kernels.common import devices, library, plans
 from runner.references import dsa_index, fmha
 
+pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
 FORWARD_ONLY = [name for name in INPUTS if name not in ("index_scores", "nvfp4_decode", "nvfp4_linear")]
 

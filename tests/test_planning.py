@@ -108,6 +108,7 @@ def test_any_value_can_be_spelled_as_an_override(value):
     assert _axis(_parse(f"key={spell(value)}")).values == [value]
 
 
+@pytest.mark.slow
 def test_every_built_in_config_is_used_and_composes_in_plain_hydra():
     catalog = Catalog()
     cases = plan(*(f"{group}=glob(*)" for group in GROUPS), folders=())

@@ -12,6 +12,7 @@ from PIL import Image
 from runner.checking.error_map import save_error_map
 from runner.cli import main
 
+pytestmark = pytest.mark.slow
 HOSTILE = "=1+</script><img src=x onerror=document.title='hit'><a href='x'>|%{y}"
 
 

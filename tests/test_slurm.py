@@ -16,7 +16,7 @@ from runner.cluster.scheduler import State
 from runner.plan.catalog import BUILT_IN
 
 pytest.importorskip("submitit")
-pytestmark = pytest.mark.xdist_group("slurm")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
 LEAVE = "hydra.launcher.wait=false"
 
 

@@ -13,14 +13,14 @@ from runner.references import sparse_attention, vsa
 
 pytest.importorskip("cutlass.cute")
 pytest.importorskip("triton")
-from emulator.for_cute import cute_launches
+from emulator.for_cute import compiled, cute_launches
 from emulator.launchers import triton_launches
 
-from runner.kernels.common import cute_tools
 from runner.kernels.sparse_attention.cute import forward, kernel
 from runner.kernels.sparse_attention.triton_pairs import build_pairs
 from runner.kernels.vsa import layer
 
+pytestmark = pytest.mark.slow
 LAYOUTS = pytest.mark.parametrize(("sizes", "dtype"), [(RAGGED, BF16), (WIDE, BF16), (NARROW, FP16)], ids=str)
 
 
@@ -91,8 +91,8 @@ def test_a_pair_loads_each_key_part_once(device, launches):
 
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_it_compiles_for_hopper_with_no_spill(is_packed):
-    arguments = [forward.choose(128), forward.ELEMENTS[BF16], is_packed, *kernel.examples()]
-    report = assemble(cute_tools.compile_for_hopper(kernel.launch, arguments)[1])
+    constants = [forward.choose(128), forward.ELEMENTS[BF16], is_packed]
+    report = assemble(compiled(kernel.launch, constants, kernel.examples())[1])
     assert " 0 bytes spill stores" in report and "serialized" not in report and "ignored" not in report
 
 

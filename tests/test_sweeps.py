@@ -11,6 +11,7 @@ import pytest
 import torch
 from harness import FIXTURES, QUICK, ROOT, TOY, finish, impls, is_alive, read, run, start, wait_until
 
+pytestmark = pytest.mark.slow
 FAULTS = {
     "triple": "wrong",
     "raises": "error",

@@ -8,6 +8,7 @@ import pytest
 import torch
 from harness import QUICK, ROOT, read, run
 
+pytestmark = pytest.mark.slow
 pytest.importorskip("triton")
 PAGE = (ROOT / "docs" / "tutorial.md").read_text()
 
@@ -19,7 +20,7 @@ def test_each_command_gives_what_the_page_says(tmp_path):
         words = shlex.split(command if on_gpu else command.replace("480p", "tiny"))
         if not on_gpu and words[0] != "report":
             words += [*QUICK, "shape.batch=1", "shape.tokens=1"]
-            words += ["shape.ffn=40", "budget=5"] if words[0] == "check" else []
+            words += ["shape.ffn=40", "budget=5"] if words[0] == "check" else ["baseline=eager"]
         results.append(run(tmp_path, *words, TRITON_INTERPRET=str(int(not on_gpu))))
     first, _, edges, *_ = results
     assert [done.code for done in results] == [1, 0, 1, 0, 0, 0]

@@ -20,6 +20,8 @@ from runner.kernels.fp4_attention import triton_forward as fp4
 from runner.kernels.sparse_attention import triton_forward as sparse
 from runner.kernels.vsa import layer, triton_select
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def launches(device):

@@ -12,6 +12,7 @@ from wandb_mock import Server
 
 from runner.tracking.runs import case_run
 
+pytestmark = pytest.mark.slow
 SWEEP = [*TOY, impls("double", "segfaults"), "-m", "out=sweep"]
 
 

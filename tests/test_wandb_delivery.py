@@ -118,6 +118,8 @@ def test_a_sweep_without_wandb_does_not_import_it():
     code = f"""
 import pathlib, sys
 from runner.tracking.publisher import Publisher
+
+pytestmark = pytest.mark.slow
 for mode in "disabled", "auto":
     with Publisher(pathlib.Path(), {AUTO} | dict(mode=mode)) as publisher:
         assert publisher.finish() == "" and not sys.modules.keys() & {{"wandb", "torch"}}

@@ -18,8 +18,11 @@ from runner.execute.tasks import slow_imports
 
 
 def _serve(control: Connection, supervisors: set[int]) -> None:
+    gc.disable()  # importing torch makes many objects and little garbage
     for name in ("job", "preflight", "ahead"):
         importlib.import_module(f"runner.measure.{name}")
+    gc.freeze()
+    gc.enable()
     while True:
         if control.poll(0.05):
             with Connection(recv_handle(control)) as parent, contextlib.suppress(EOFError, ConnectionError):

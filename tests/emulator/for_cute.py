@@ -3,6 +3,9 @@
 import contextlib
 import ctypes
 import functools
+import hashlib
+import os
+import pickle
 import struct
 import subprocess
 import tempfile
@@ -17,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from emulator import TensorMap, launch
 from emulator.launchers import as_hopper
 from emulator.ptx import parse
+from runner.execute.device import locked
 from runner.kernels.common import cute_tools
 
 STREAM = 0x5EA
@@ -34,8 +38,22 @@ def decode(data):
     return TensorMap(start, sizes, tuple(strides[:rank]), box, 16 << (flags >> 13 & 3))
 
 
-def _link(function, arguments):
-    code, ptx = cute_tools.compile_for_hopper(function, arguments)
+def _place(frame):
+    return SimpleNamespace(filename=frame.f_code.co_filename, lineno=1, function="", code_context=None)
+
+
+def compiled(function, constants, examples):
+    """The object file and the PTX. All the processes of one run of the tests share them."""
+    key = hashlib.sha256(repr((function.__module__, constants)).encode()).hexdigest()
+    path = Path(os.environ["RUNNER_TEST_BUILDS"], key)
+    with locked(path):
+        if not path.stat().st_size:
+            with mock.patch("inspect.getframeinfo", _place):  # a quarter of the time goes on labelling operations
+                path.write_bytes(pickle.dumps(cute_tools.compile_for_hopper(function, [*constants, *examples])))
+        return pickle.loads(path.read_bytes())
+
+
+def _link(code, ptx):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "launch.o").write_bytes(code)
         sources = ["launch.o", Path(__file__).with_name("cuda_runtime.c"), tvm_ffi.libinfo.find_libtvm_ffi()]
@@ -59,7 +77,7 @@ class Launches(TorchFunctionMode):
 
     def load(self, function, constants, examples, *sources):
         if (key := (function, *constants)) not in LINKED:
-            LINKED[key] = _link(function, [*constants, *examples])
+            LINKED[key] = _link(*compiled(function, [*constants], examples))
         library, ptx = LINKED[key]
         host = tvm_ffi.Function.__from_extern_c__(ctypes.cast(library["__tvm_ffi_launch"], ctypes.c_void_p).value)
         self.loads += 1
