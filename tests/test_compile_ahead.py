@@ -37,7 +37,8 @@ def test_a_quick_case_does_not_wait_for_a_slow_compiler_which_pauses_meanwhile(t
     knobs = ["+backend.ticks=200,25,0", "backend.compile_ahead=true", "compile_workers=3"]
     done = run(tmp_path, *TOY, "impl=mine.py:prepare", *knobs, "-m")
     by_ticks = {record["knobs"]["ticks"]: record for record in done.records}
-    assert done.code == 0 and list(by_ticks)[-1] == 200 and "compiling" in done.err
+    assert done.code == 0 and list(by_ticks) == [200, 25, 0] and "compiling" in done.err
+    assert max(done.records, key=lambda record: record["finished"]) == by_ticks[200]
     assert by_ticks[0]["status"] == "pass"  # its head start crashed, and it began again
 
     slow, quick = ([float(line) for line in (tmp_path / f"ticks_{n}").read_text().split()] for n in (200, 25))

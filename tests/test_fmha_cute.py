@@ -176,7 +176,7 @@ def test_the_p_path_experiment_emulated(tmp_path):
     emulated = [f"backend._target_={FIXTURES}/emulated_cute.py:attention", "backend.devices=[cpu]", "device=cpu"]
     typed = ["experiment=fmha_p_path", "shape=hd64", "kernel.normalize=false", "timer=none", "-m"]
     done = run(tmp_path, *typed, *emulated, PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}")
-    assert {x["knobs"]["p_path"]: x["status"] for x in done.records} == {"registers": "pass", "shared": "pass"}
+    assert [(x["status"], x["knobs"]["p_path"]) for x in done.records] == [("pass", "registers"), ("pass", "shared")]
     figures = done.records[0]["metrics"]
     assert figures["out_max"] == pytest.approx(figures["true_max"], rel=0.01) and "cosine 0.99999" in done.out
     assert figures["exp_lse"] == pytest.approx(math.exp(figures["lse"])) and 4 < figures["lse"] < 7

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -34,10 +34,11 @@ class Collector(contextlib.ExitStack):
             self.progress.finish(record)
             publisher.send(record)
 
-    def finish(self, ids: Iterable[str], remarks: Iterable[str] = ()) -> int:
+    def finish(self, ids: Collection[str], remarks: Iterable[str] = ()) -> int:
         """Wait for W&B, and print the table of these cases. Gives the exit code."""
         self.progress.show("logging to W&B")
         farewell = self.publisher.finish()
+        self.folder.arrange(ids)
         self.progress.__exit__(None, None, None)
         code = summarize(self.folder.path, ids)
         for line in filter(None, [*remarks, farewell]):

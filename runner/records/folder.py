@@ -176,5 +176,13 @@ class Folder:
             write_atomically(attic, [attic.read_text() if attic.exists() else "", *outdated])
             write_atomically(self.results, (as_line(r) for r in read_records(self.results) if r["id"] not in ids))
 
+    def arrange(self, ids: Iterable[str]) -> None:
+        """Put these cases' records in this order, after any others, whatever order they ended in."""
+        places = {name: place for place, name in enumerate(ids)}
+        lines = [(places.get(record["id"], -1), as_line(record)) for record in read_records(self.results)]
+        if (arranged := sorted(lines, key=lambda pair: pair[0])) != lines:
+            with self._writing, contextlib.suppress(OSError):  # on a full disk, they are all still there
+                write_atomically(self.results, (line for _, line in arranged))
+
     def close(self) -> None:
         self._lock.close()
