@@ -2,13 +2,15 @@
 
 import json
 
+import pytest
 from harness import TOY, run
+
+pytestmark = pytest.mark.slow
 
 # Each "compiler" is a process of its own that leaves a trail of times, as nvcc would be.
 MINE = """
 import json, os, subprocess, sys, time
 
-pytestmark = pytest.mark.slow
 COMPILER = "import time, sys\\nfor _ in range(int(sys.argv[1])):\\n    print(time.time(), flush=True); time.sleep(0.02)"
 compiled = set()
 

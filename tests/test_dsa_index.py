@@ -14,6 +14,8 @@ from runner.kernels.dsa_index.scores import index_scores
 from runner.kernels.dsa_index.torch_schedules import head_by_head
 from runner.references import dsa_index
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 LANGUAGES = [("cuda", case) for case in CASES] + [("triton", case) for case in CASES + TRITON_ONLY]
 
@@ -94,7 +96,6 @@ import tilelang, torch
 from runner.kernels.common.nvrtc import compile_for_hopper
 from runner.kernels.dsa_index.cuda_forward import SOURCE, macros_for
 
-pytestmark = pytest.mark.slow
 print(compile_for_hopper(SOURCE, macros_for(torch.bfloat16, 8, 128, False))[0][:4])
 """
     assert "ELF" in subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)

@@ -18,6 +18,8 @@ from runner.plan.axes import read_axes
 from runner.plan.catalog import Catalog
 from runner.plan.expand import expand
 
+pytestmark = pytest.mark.slow
+
 HOOKS = """
 import json, os
 from hydra.experimental.callback import Callback
@@ -41,7 +43,6 @@ MINE = """
 import logging, os, pathlib
 from hydra.utils import get_original_cwd
 
-pytestmark = pytest.mark.slow
 def scaled(x):
     pathlib.Path("here").write_text(get_original_cwd())
     logging.getLogger("mine").info("called")

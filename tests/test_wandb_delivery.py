@@ -18,6 +18,8 @@ from runner.tracking.account import Destination, check_settings
 from runner.tracking.publisher import Publisher
 from runner.tracking.runs import run_id
 
+pytestmark = pytest.mark.slow
+
 AUTO = {"mode": "auto", "project": None, "entity": None}
 KEY = "0" * 40
 RECORDS = [record(size=size) for size in (1, 2, 3)]
@@ -119,7 +121,6 @@ def test_a_sweep_without_wandb_does_not_import_it():
 import pathlib, sys
 from runner.tracking.publisher import Publisher
 
-pytestmark = pytest.mark.slow
 for mode in "disabled", "auto":
     with Publisher(pathlib.Path(), {AUTO} | dict(mode=mode)) as publisher:
         assert publisher.finish() == "" and not sys.modules.keys() & {{"wandb", "torch"}}
