@@ -145,6 +145,7 @@ def test_batch_normalisation_after_a_bias_whose_gradient_is_zero(x):
 
     right, wrong = checked([block(0.1), block(0.2)], x, reference=block(0.1), mode="bwd")
     assert right["status"] == "pass" and "running_mean" in wrong["reason"]
+    assert right["rel_l2"] < 1e-5 and right["cosine"] > 0.999 and right["outputs"]["d0.bias"]["rel_l2"] > 1
 
 
 def test_the_modules_are_left_as_they_were(x):

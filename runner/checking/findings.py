@@ -18,6 +18,11 @@ def _output(truth: Truth, errors: Errors) -> dict[str, Any]:
     return figures | {"mismatches": errors.mismatches, "gates": gates}
 
 
+def _cancels(truth: Truth, errors: Errors) -> bool:
+    """A right output that is all rounding noise, as the gradient of a bias before a batch norm is."""
+    return errors.accepted and not truth.exact and truth.rms <= truth.noise
+
+
 def remarks(subject: Subject) -> tuple[list[str], list[str]]:
     """The flags and the notes that checking adds to the record's own."""
     if not subject.is_judged:
@@ -38,7 +43,8 @@ def findings(subject: Subject) -> dict[str, Any]:
     fields: dict[str, Any] = {"outputs": outputs, "setup_s": subject.setup_s or None}
     if subject.sensitivity:  # an integer output that changes at all has moved infinitely far
         fields["sensitivity"] = {name: min(x, 1e6) for name, x in subject.sensitivity.items() if not math.isnan(x)}
+    sizable = [name for name, judged in subject.judge.judged.items() if not _cancels(*judged)] or outputs
     for key, worst in WORST.items():
-        figures = [output[key] for output in outputs.values()]
+        figures = [outputs[name][key] for name in (outputs if key == "max_abs" else sizable)]
         fields[key] = worst(figures) if figures and all(map(math.isfinite, figures)) else None
     return fields | {"untimed": [step for step in steps if steps[step]]}
