@@ -219,7 +219,7 @@ class Truth:
         lost = matters & (_row_rms(piece.out) == 0) & (row_excess > row_rms / 2)
         return {
             "element": excess / torch.maximum(size, scale),
-            "any_row": row_excess / scale,
+            "any_row": _row_rms(piece.difference) / scale,  # noise and all, since its floor is learnt later
             "row": row_excess / scale * (width >= SHORT_ROW),
             "faint_row": torch.where(is_full, row_excess / row_rms, 0.0),
             "lost_row": (lost if piece.excused is None else lost & ~piece.excused).double(),

@@ -127,7 +127,8 @@ class Answer:
         """Each output that is not `known` to pass, against its nearest truth; and those whose pass means little."""
         judged = {n: (self.truths[n], self.truths[n].errors(x)) for n, x in outputs.items() if n not in known}
         failed = [name for name, (_, errors) in judged.items() if not errors.accepted]
-        explained = self._explained(outputs) if failed or (_loose(judged) and not self.operator.oracle) else None
+        is_in_doubt = failed or (_loose(judged) and not self.operator.oracle)
+        explained = self._explained(outputs, bool(failed)) if is_in_doubt else None
         if explained and is_accepted(explained):
             return explained, _loose(explained)
         # A function that makes the plain reference's own errors is not called wrong for them.
@@ -147,13 +148,13 @@ class Answer:
         errors = twin.errors(output)
         return (twin, errors) if errors.accepted else usual
 
-    def _explained(self, outputs: Outputs) -> Judged | None:
+    def _explained(self, outputs: Outputs, has_failed: bool) -> Judged | None:
         if not self._has_decisions:
             return None
         try:
             self._explainer = self._explainer or Explainer(self.reference, self.values, self.truths)
             if self._explainer.decisions:
-                return self._explainer.explain(outputs)
+                return self._explainer.explain(outputs, has_failed)
         except Exception:  # a reference that cannot be steered explains nothing
             logging.getLogger(__name__).debug("no explanation", exc_info=True)
         self._has_decisions, self._explainer = False, None

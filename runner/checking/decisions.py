@@ -14,6 +14,12 @@ ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "signbit",
 COMPARISONS = {"gt", "lt", "ge", "le", "greater", "less", "greater_equal", "less_equal"}
 EQUALITIES = {"eq", "ne"}
 CASTS = {"to", "type", "type_as", "long", "int", "short", "char", "byte"}
+# Their results are continuous, but their gradients jump.
+KINKS = {
+    *("relu", "relu6", "leaky_relu", "prelu", "selu", "hardtanh", "hardswish", "hardsigmoid", "softshrink"),
+    *("abs", "clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "amax", "amin", "l1_loss"),
+    *(f"{kind}max_pool{axes}d" for kind in ("", "adaptive_") for axes in (1, 2, 3)),
+}
 
 
 def bare(name: str) -> str:
@@ -180,10 +186,14 @@ class Decision:
 
     name: str
     shapes: dict[int, torch.Size]  # of the operands, by their places
-    result: Tensor  # the indices, for a selection
+    result: Tensor  # the indices, for a selection; the operand, for a kink
     ranks: Ranks | None = None
     rounded: dict[int, Tensor] = field(default_factory=dict)  # computed operands, kept until their noise is known
     noise: dict[int, Noise] = field(default_factory=dict)
+
+    @property
+    def is_kink(self) -> bool:
+        return self.name in KINKS
 
     def slack(self, place: int, operand: Tensor) -> Tensor:
         return self.noise.get(place, Noise()).of(operand)

@@ -41,16 +41,21 @@ class Explainer:
             truth.calibrate(plain[name], tolerance)
             truth.tight = {gate: min(limit, truth.limits[gate]) for gate, limit in truths[name].tight.items()}
 
-    def explain(self, outputs: Outputs) -> Judged:
-        """The outputs against the nearest answer that rounding allows. They may still be wrong."""
+    def explain(self, outputs: Outputs, has_failed: bool) -> Judged:
+        """The outputs against the nearest answer that rounding allows. They may still be wrong.
+
+        Most networks have kinks, and the search takes many runs of the oracle. For kinks, only a failure is worth that.
+        """
         judged = self._against({name: self.followed[name].value for name in outputs}, outputs)
-        if is_accepted(judged):
+        if is_accepted(judged) or (not has_failed and all(d.is_kink for d in self.decisions.values())):
             return judged
         if self.reference.is_random:
             self.reference.plain(self.values)
         wanted = self._wanted(outputs)
         is_open = [d for key, d in self.decisions.items() if key not in wanted and (d.ranks or d.noise)]
-        hull = _Hull({name: self.followed[name] for name in outputs}, _masks(is_open, outputs))
+        hull = _Hull(
+            {name: self.followed[name] for name in outputs}, _masks([d for d in is_open if not d.is_kink], outputs)
+        )
         counts: list[int] = []
         for run in range(MOST_RUNS if is_open else 1):
             answer = self.reference.oracle(self.values, Nudging(self.decisions, wanted, _Lean(run, outputs)))

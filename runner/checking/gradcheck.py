@@ -37,22 +37,27 @@ def gradcheck(operator: Operator, backend: Backend, conditions: Conditions) -> s
         out = function(values)
     except Exception as error:
         return f"skipped: no float64 ({one_line(error)})"
-    exact = _first_output(operator, operator.oracle or operator.reference, {}, generators)(values)
+    reference = _first_output(operator, operator.oracle or operator.reference, {}, generators)
+    exact = reference(values)
     finite = exact.isfinite()
     if out.dtype != torch.float64 or (out - exact)[finite].norm() > 1e-11 * exact[finite].norm():
         return "skipped: it computes below float64"
 
     weights = torch.randn(exact.shape, generator=directions, device=conditions.device).to(exact)[finite]
-    for name in (name for name, x in values.items() if is_float(x) and name not in operator.no_gradient):
+
+    def gradient_of(call: Callable[[Values], Tensor], name: str) -> Tensor | None:
         leaf = values[name].clone().requires_grad_()
         with torch.enable_grad():
-            loss = (function(values | {name: leaf})[finite] * weights).sum()
-            if not loss.requires_grad:
-                continue
-            (gradient,) = torch.autograd.grad(loss, leaf)
-        misses, size = [], float(gradient.norm()) / leaf.numel() ** 0.5
+            loss = (call(values | {name: leaf})[finite] * weights).sum()
+            return torch.autograd.grad(loss, leaf)[0] if loss.requires_grad else None
+
+    verdict = "pass"
+    for name in (name for name, x in values.items() if is_float(x) and name not in operator.no_gradient):
+        if (gradient := gradient_of(function, name)) is None:
+            continue
+        misses, size = [], float(gradient.norm()) / gradient.numel() ** 0.5
         for _ in range(DIRECTIONS):
-            direction = torch.randn(leaf.shape, generator=directions, device=conditions.device).to(leaf)
+            direction = torch.randn(gradient.shape, generator=directions, device=conditions.device).to(gradient)
             direction /= direction.norm()
             ahead, behind = (function(values | {name: values[name] + s * direction})[finite] for s in (STEP, -STEP))
             slope = float(((ahead - behind) * weights).sum()) / (2 * STEP)
@@ -60,10 +65,15 @@ def gradcheck(operator: Operator, backend: Backend, conditions: Conditions) -> s
             misses.append(
                 max(abs(slope - float((gradient * direction).sum())) - noise, 0) / max(size, abs(slope), 1e-300)
             )
-        if not sorted(misses)[DIRECTIONS // 2] <= LIMIT:  # the median, since one step may straddle a kink
+        if sorted(misses)[DIRECTIONS // 2] <= LIMIT:  # the median, since one step may straddle a kink
+            continue
+        # Finite differences also miss a gradient that is meant to differ from them, such as a straight-through one.
+        wanted = gradient_of(reference, name)
+        if wanted is None or not (gradient - wanted).norm() <= 1e-9 * wanted.norm():
             reason = f"d{name}: float64 gradcheck differs from finite differences by {max(misses):.2g}"
             raise Wrong(reason, {"gradcheck": "fail"})
-    return "pass"
+        verdict = f"skipped: d{name} is the reference's, and both differ from finite differences"
+    return verdict
 
 
 def _first_output(

@@ -153,4 +153,7 @@ class Reference:
     def _grad(self, roots: list[Tensor], own: Values, seeds: list[Tensor]) -> Outputs:
         names = self.differentiable(own)
         gradients = torch.autograd.grad(roots, [own[name] for name in names], seeds, allow_unused=True)
-        return {name: gradient for name, gradient in zip(names, gradients, strict=True) if gradient is not None}
+        found = {name: gradient for name, gradient in zip(names, gradients, strict=True) if gradient is not None}
+        if sparse := [name for name, gradient in found.items() if gradient.is_sparse]:
+            raise NotImplementedError(f"the gradient of {sparse[0]} is a sparse tensor, which cannot be checked")
+        return found

@@ -7,7 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.checking.decisions import CASTS, EQUALITIES, Decision, Noise, Ranks, bare, indices_of, threshold_operands
+from runner.checking.decisions import (
+    CASTS,
+    EQUALITIES,
+    KINKS,
+    Decision,
+    Noise,
+    Ranks,
+    bare,
+    indices_of,
+    threshold_operands,
+)
 from runner.checking.watching import Function, Watcher, is_in_place
 
 Key = tuple[str, int]  # a function's name, and the number of the call among those of that name
@@ -49,6 +59,12 @@ def _storage(x: Tensor) -> int:
     return x.untyped_storage().data_ptr()
 
 
+def _with_slope_at(point: Tensor, own: Tensor, run: Function, args: list[Any]) -> Tensor:
+    """`own`, the result at `args`, with the gradient that it would have if the first of them were `point`."""
+    there = run(args[0] + (point - args[0]).detach().nan_to_num(0, 0, 0), *args[1:])
+    return there + (own - there).detach().nan_to_num(0, 0, 0)
+
+
 class Recorder(Watcher):
     """Notes each decision, which operands rounding has touched, and where each selected index ends up.
 
@@ -72,6 +88,9 @@ class Recorder(Watcher):
         if is_in_place(name) and threshold_operands(kind, args, keywords, None):
             operands[0] = args[0].detach().clone()
         rounded = [isinstance(x, Tensor) and any(self._is_rounded.get(_storage(y)) for y in _tensors(x)) for x in args]
+        if kind in KINKS and args and rounded[0] and args[0].requires_grad:
+            point = args[0].detach().clone()
+            self._note(key, Decision(kind, {0: point.shape}, point, rounded={0: point}))
         result = function(*args, **keywords)
         ranks = Ranks.of(kind, args, keywords, result)
         places = [0] if ranks else threshold_operands(kind, args, keywords, getattr(result, "dtype", None))
@@ -148,12 +167,14 @@ class Steering(Watcher):
         ):
             return function(*args, **keywords)
 
+        overwrites = is_in_place(name) or keywords.get("inplace")
+
         def run(*operands: Any) -> Any:
-            first = operands[0].clone() if is_in_place(name) else operands[0]
+            first = operands[0].clone() if overwrites else operands[0]
             return function(first, *operands[1:], **keywords)
 
         result = self.steer(key, decision, run, args)
-        return args[0].copy_(result) if is_in_place(name) else result
+        return args[0].copy_(result) if overwrites else result
 
     def steer(self, key: Key, decision: Decision, run: Function, args: list[Any]) -> Any:
         raise NotImplementedError
@@ -176,6 +197,8 @@ class Following(Steering):
         decision.rounded = {}
         if ranks:
             return ranks.result(ranks.choice(decision.result, args[0].shape), args[0], own)
+        if decision.is_kink:
+            return _with_slope_at(decision.result, own, run, args)
         taken = decision.result.to(own.dtype, copy=True)
         return own + (taken - own).detach() if own.requires_grad and own.itemsize > 1 else taken
 
@@ -201,6 +224,8 @@ class Nudging(Steering):
             if (lean := self.lean(decision, args[place])) is not None:
                 step = lean.sign() * decision.slack(place, args[place]) * (-1) ** place
                 moved[place] = args[place] + step.to(args[place].dtype)
+        if decision.is_kink:
+            return _with_slope_at(moved[0], own, run, args)
         if len(decision.shapes) == 2:  # a score that is compared with itself, as the k-th best is, stays equal
             return torch.where(args[0] == args[1], own, run(*moved))
         return run(*moved)
