@@ -53,9 +53,7 @@ class Explainer:
             self.reference.plain(self.values)
         wanted = self._wanted(outputs)
         is_open = [d for key, d in self.decisions.items() if key not in wanted and (d.ranks or d.noise)]
-        hull = _Hull(
-            {name: self.followed[name] for name in outputs}, _masks([d for d in is_open if not d.is_kink], outputs)
-        )
+        hull = _Hull({name: self.followed[name] for name in outputs}, _masks(is_open, outputs))
         counts: list[int] = []
         for run in range(MOST_RUNS if is_open else 1):
             answer = self.reference.oracle(self.values, Nudging(self.decisions, wanted, _Lean(run, outputs)))
@@ -135,7 +133,8 @@ def _masks(decisions: list[Decision], outputs: Outputs) -> list[str]:
         for d in decisions
         if d.ranks and d.ranks.count < d.shapes[0][-1] and d.ranks.dim in (-1, len(d.shapes[0]) - 1)
     }
-    return [name for name, x in outputs.items() if x.shape in shapes] if all(d.ranks for d in decisions) else []
+    only_selects = all(d.ranks or d.is_kink for d in decisions)  # a kink decides no value, only a gradient
+    return [name for name, x in outputs.items() if x.shape in shapes] if only_selects else []
 
 
 class _Lean:
