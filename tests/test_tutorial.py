@@ -26,5 +26,5 @@ def test_each_command_gives_what_the_page_says(tmp_path):
     assert [done.code for done in results] == [1, 0, 1, 0, 0, 0]
     assert re.search(r"^elements wrong.*$", PAGE, re.MULTILINE)[0] in first.out
     assert re.search(r"smallest case that fails: .*recipe=(strided|interleaved)", edges.out)
-    assert sorted(record["knobs"]["block"] for record in read(tmp_path / "blocks")) == [32, 1024]
+    assert [record["knobs"] for record in read(tmp_path / "blocks")] == [{"block": 32}, {"block": 1024}]
     assert (tmp_path / "blocks" / "report.html").exists()
