@@ -45,11 +45,11 @@ function trace({ cases, color, dash, symbol }, mode, x, y, text) {
   };
 }
 
-// Plotly is slow to start and to draw, so the text goes on screen first, and a large plot waits until it is in view.
+// Plotly is slow to start and to draw, so the text goes on screen first, and in a large report a plot waits until it is in view.
 function chart(traces, xaxis, yaxis, legend) {
   const plot = element("div.plot");
   const layout = { xaxis, yaxis, height: 320, margin: { l: 50, r: 14, t: 8, b: 40 }, font: { family: "system-ui, sans-serif", size: 12 }, showlegend: false, hovermode: "closest" };
-  const isSmall = traces.flatMap(({ x }) => x).length < 500;
+  const isSmall = CASES.length < 500;
   const watcher = new IntersectionObserver((entries) => {
     if (!isSmall && !entries.some((entry) => entry.isIntersecting)) return;
     watcher.disconnect();
