@@ -41,6 +41,20 @@ def dense_cute() -> None:
     attend(attention, fmha.inputs(2, 6, 2, 77, 403, 128, BF16, GPU), normalize=False, splits=1)
 
 
+def dense_options() -> None:
+    """The second call of each has offsets, lengths and page numbers that are nonsense."""
+    for sizes, drawing, options in (
+        ((5, 8, 2, 90, 130, 128), {"lengths": "packed"}, {}),
+        ((3, 8, 2, 2, 403, 128), {"lengths": "mixed", "page_size": 16}, {}),
+        ((3, 4, 2, 77, 403, 64), {"lengths": "padded"}, {"window": 200, "softcap": 30.0}),
+    ):
+        values = fmha.inputs(*sizes, BF16, GPU, **drawing)
+        nonsense = {name: torch.randint_like(x, -500, 2000) for name, x in values.items() if not x.is_floating_point()}
+        for language in ("cute", "triton"):
+            for given in (values, values | nonsense):
+                ops.attention(**given, causal=True, **options, language=language)
+
+
 def sparse() -> None:
     for sizes in VIDEOS:
         for language in ("triton", "cute"):
@@ -80,7 +94,7 @@ def fusions() -> None:
     ops.nvfp4_decode(*ops.nvfp4_quantize(torch.randn(141, 208, dtype=BF16, device=GPU), torch.ones(1, device=GPU)))
 
 
-PARTS = {part.__name__: part for part in (dense_triton, dense_cute, sparse, fp4, mamba, dsa, fusions)}
+PARTS = {part.__name__: part for part in (dense_triton, dense_cute, dense_options, sparse, fp4, mamba, dsa, fusions)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Run our kernels, for compute-sanitizer to watch.")

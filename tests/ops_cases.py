@@ -32,6 +32,11 @@ def _nvfp4_operands(device):
     return {name: x for name, x in values.items() if not name.startswith("_")}
 
 
+def _sdpa(device):
+    values = fmha.inputs(1, 2, 1, 70, 90, 64, FP16, device).values()
+    return dict(zip(("query", "key", "value"), values, strict=True)) | {"is_causal": True, "enable_gqa": True}
+
+
 def _matrix(device):
     return {"x": torch.randn(37, 96, dtype=FP16, device=device), "global_scale": torch.ones(1, device=device)}
 
@@ -51,6 +56,7 @@ INPUTS = {
     "qknorm_rope": lambda device: qknorm_rope.inputs(2, 3, 5, 40, 14, FP16, device),
     "residual_modulate": lambda device: modulate.residual_inputs(2, 3, 304, 3, FP16, device),
     "rmsnorm_modulate": lambda device: modulate.norm_inputs(2, 3, 304, 3, FP16, device),
+    "scaled_dot_product_attention": _sdpa,
     "sparse_attention": lambda device: sparse_attention.inputs(*VIDEO, FP16, device),
     "swiglu": lambda device: swiglu.inputs(2, 3, 304, FP16, device),
     "vsa": lambda device: vsa.inputs(*VIDEO, FP16, device),
@@ -77,7 +83,7 @@ def check_op(name, values, backend):
     function = getattr(ops, name)
     with Dispatched() as seen:
         expected = function(**values)
-    assert seen.call[0].name().startswith(f"runner::{name}")
+    assert seen.call[0].name().startswith(f"runner::{name.removeprefix('scaled_dot_product_')}")
     tests = ["test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     torch.library.opcheck(*seen.call, test_utils=tests[name == "fp8_linear" :])  # test_schema cannot compare fp8
     torch.compiler.reset()
@@ -88,6 +94,8 @@ if __name__ == "__main__":
     cpu = torch.device("cpu")
     for name in INTERPRETED:
         check_op(name, INPUTS[name](cpu), "aot_eager")
+    paged = fmha.inputs(2, 2, 1, 2, 20, 16, FP16, cpu, lengths="mixed", page_size=8)
+    check_op("attention", paged | {"window": 9, "softcap": 3.0, "scale": 0.5}, "aot_eager")
     values = INPUTS["index_scores"](cpu)
     check_op("index_scores", values | {"q": values["q"].requires_grad_()}, "aot_eager")
     print("all right")

@@ -11,7 +11,7 @@ import pytest
 import torch
 from harness import ROOT
 from hopper import interpret, needs_triton
-from ops_cases import BF16, INPUTS, assert_same, check_op
+from ops_cases import BF16, INPUTS, Dispatched, assert_same, check_op
 from torch.utils._pytree import tree_leaves
 
 from runner import ops
@@ -24,7 +24,7 @@ FORWARD_ONLY = [name for name in INPUTS if name not in ("index_scores", "nvfp4_d
 
 
 def test_every_function_is_exported_documented_and_tried_here():
-    assert sorted(ops.__all__) == ["Layout", *INPUTS]
+    assert sorted(ops.__all__) == sorted(["Layout", "register_with_transformers", *INPUTS])
     page = (ROOT / "docs" / "ops.md").read_text()
     assert all("Args:" in getattr(ops, name).__doc__ and f"`{name}`" in page for name in INPUTS)
 
@@ -44,7 +44,7 @@ def test_opcheck_and_fullgraph_interpreted():
 def test_asking_for_a_gradient_raises(name, where):
     values = {key: x.to(where) if torch.is_tensor(x) else x for key, x in INPUTS[name](CPU).items()}
     next(iter(values.values())).requires_grad_()
-    with pytest.raises(NotImplementedError, match=f"{name} has no backward"):
+    with pytest.raises(NotImplementedError, match=f"{name.removeprefix('scaled_dot_product_')} has no backward"):
         getattr(ops, name)(**values)
 
 
@@ -133,6 +133,20 @@ def test_a_plan_serves_only_the_layout_and_options_that_it_was_made_for(monkeypa
         monkeypatch.setattr(plans, "MOST_PLANS", 2)
         call((x,), 3), call((x,), 1), call((x,), [1])
         assert made[len(calls) :] == [3, 1, [1]]
+
+
+def test_the_dispatcher_is_left_out_only_where_it_has_nothing_to_do():
+    op = mock.Mock(_schema=torch.ops.runner.attention.default._schema, return_value="dispatched")
+    call, x = library._with_shortcut(op, lambda *_: "direct"), torch.ones(1)
+    arguments = [x, x, torch.nn.Parameter(x), True, True, None, 0.5, 3, *[None] * 6]
+    assert call(*arguments) == "dispatched"
+    with mock.patch.object(torch.Tensor, "is_cuda", True):
+        assert call(*arguments) == "direct"
+        for place, other in ((1, x.as_subclass(type("Subclass", (torch.Tensor,), {}))), (6, 1), (7, 3.0)):
+            assert call(*arguments[:place], other, *arguments[place + 1 :]) == "dispatched"
+        for watcher in (Dispatched(), torch.device("cpu"), torch.autograd.profiler.profile()):
+            with watcher:
+                assert call(*arguments) == "dispatched"
 
 
 CALLS = [(name, None) for name in INPUTS]

@@ -95,7 +95,7 @@ def test_fa4_gets_contiguous_inputs_where_it_ignores_strides(with_package, monke
         return q, [x.is_contiguous() for x in (q, k, v)]
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
-    adapter = with_package("fmha.fa4", "flash_attn.cute", flash_attn_func=flash_attn_func)
+    adapter = with_package("fmha.fa4", "flash_attn.cute", flash_attn_func=flash_attn_func, flash_attn_varlen_func=None)
     assert adapter.attention(*torch.zeros(3, 1, 2, 4, head_dim))[1] == [copied] * 3
 
 

@@ -5,7 +5,16 @@ reference: runner.references.fmha.reference
 cost: runner.references.fmha.cost
 replay: {scaled_dot_product_attention: runner.references.fmha_calls.from_sdpa}
 
-options: {causal: false, normalize: true}
+positional: [q, k, v]
+options:
+  causal: false
+  normalize: true
+  scale: null
+  window: null
+  softcap: null
+  value_dim: null
+  lengths: equal  # equal, mixed, padded, packed
+  page_size: null
 optional_outputs: [lse]
 axes: [batch, head, row, column]
 
@@ -22,6 +31,8 @@ shapes:
   hd512_4k:
   decode:
   llama8b_8k:
+  llama8b_2k:
+  deepseek_8k:
   qwen7b_3k:
   gemma_4k:
   mha_512:
@@ -49,6 +60,20 @@ edges:
   rows_with_no_keys_unnormalised: {kernel.causal: true, kernel.normalize: false, shape.q_len: 269, shape.kv_len: 77}
   very_low_scores: {recipe.score: -1.0e+6}
   very_low_causal_scores: {recipe.score: -1.0e+6, kernel.causal: true}
+  scale: {kernel.scale: 0.3}
+  negative_scale: {kernel.scale: -0.1, kernel.causal: true}
+  window: {kernel.window: 300, kernel.causal: true, shape.q_len: 601, shape.kv_len: 677}
+  window_of_one_key: {kernel.window: 1, kernel.causal: true}
+  window_on_both_sides: {kernel.window: 50, shape.q_len: 269}
+  window_in_decoding: {kernel.window: 500, kernel.causal: true, shape.q_len: 2, shape.kv_len: 1031}
+  softcap: {kernel.softcap: 5.0, recipe: deviation_4, kernel.causal: true}
+  narrow_values: {shape.head_dim: 192, kernel.value_dim: 128, kernel.causal: true}
+  wide_values: {kernel.value_dim: 136}
+  packed: {kernel.lengths: packed, kernel.causal: true, shape.batch: 5, shape.q_len: 203}
+  packed_with_empty_sequences: {kernel.lengths: packed, shape.batch: 70, shape.q_len: 2, shape.kv_len: 3}
+  padded: {kernel.lengths: padded, kernel.causal: true, shape.batch: 5}
+  paged_decoding: {kernel.page_size: 16, kernel.lengths: mixed, shape.batch: 5, shape.q_len: 1, shape.kv_len: 1031}
+  paged_drafts: {kernel.page_size: 48, kernel.lengths: mixed, kernel.causal: true, shape.q_len: 8, shape.kv_len: 1031}
 
 backends:
   triton:

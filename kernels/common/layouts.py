@@ -24,3 +24,12 @@ def tma_strides(x: Tensor) -> list[int]:
 def for_tma(x: Tensor) -> Tensor:
     """`x`, or a copy if TMA cannot read it. Its rows must be multiples of 16 bytes."""
     return x if tma_can_read(x) else x.new_empty(x.shape).copy_(x)
+
+
+def is_unit_strided(x: Tensor | None) -> bool:
+    """Along its last axis. So is a tensor that is absent."""
+    return x is None or x.shape[-1] <= 1 or not x.numel() or x.stride(-1) == 1
+
+
+def unit_strided(x: Tensor | None) -> Tensor | None:
+    return x if x is None or is_unit_strided(x) else x.contiguous()

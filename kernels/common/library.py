@@ -1,5 +1,7 @@
 """Making a kernel a `torch.library` op, `torch.ops.runner.<name>`, that picks one of our implementations."""
 
+import functools
+import operator
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,10 @@ from runner.kernels.common.plans import Run, planned
 
 LIBRARY = torch.library.Library("runner", "FRAGMENT")
 HOPPER_ONLY = ("cute", "cuda", "tilelang")
+LANGUAGE = "str? language=None"
+PLAIN_TYPES: dict[str, tuple[type, ...]] = {kind.__name__: (kind,) for kind in (bool, int, float, str)}
+PLAIN_TYPES["Tensor"] = Tensor, torch.nn.Parameter
+PLAIN_TYPES |= {f"Optional[{name}]": (*kinds, type(None)) for name, kinds in PLAIN_TYPES.items()}
 Plan = Callable[..., Run]
 
 
@@ -57,17 +63,48 @@ def first_that_takes(name: str, plans: dict[str, Plan], language: str | None, *a
     raise NotImplementedError(f"{name} has no kernel for these inputs ({'; '.join(reasons)})")
 
 
+def _is_watched() -> bool:
+    """Whether a mode, a transform, a tracer or the profiler wants to see each op."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+def _with_shortcut(op: Any, run: Run) -> Run:
+    """The dispatcher takes a third of a call's host time. Where it would only pass the arguments on, it is left out."""
+    allowed = [PLAIN_TYPES.get(str(argument.type), ()) for argument in op._schema.arguments]
+
+    @functools.cache
+    def are_plain(*types: type) -> bool:
+        return len(types) == len(allowed) and all(map(operator.contains, allowed, types))
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or not are_plain(*map(type, arguments)) or _is_watched():
+            return op(*arguments)
+        return (run if arguments[0].is_cuda else op)(*arguments)
+
+    return call
+
+
 def define(
     name: str, parameters: str, returns: str, fake: Callable[..., Any], plan: Plan, backward: bool = False
 ) -> Any:
-    """The op `name(parameters, language) -> returns`. Its tensors come first, and `plan` takes all its arguments.
+    """The op `name(parameters, language) -> returns`; `parameters` may instead have LANGUAGE among them. `plan` takes
+    the tensors, then the other arguments, then the language.
 
     `fake` takes them but for the language, and makes empty outputs. Unless the caller is going to register a
     `backward`, the op refuses an input that needs a gradient.
     """
-    LIBRARY.define(f"{name}({parameters}, str? language=None) -> {returns}")
+    parameters = parameters if LANGUAGE in parameters else f"{parameters}, {LANGUAGE}"
+    LIBRARY.define(f"{name}({parameters}) -> {returns}")
     op = getattr(torch.ops.runner, name).default
     defaults = tuple(argument.default_value for argument in op._schema.arguments)
+    ranks = [("Tensor" not in str(x.type), x.name == "language") for x in op._schema.arguments]
+    in_order = operator.itemgetter(*sorted(range(len(ranks)), key=ranks.__getitem__))
     tensors = parameters.count("Tensor")
     has_lists = "[]" in parameters
 
@@ -79,7 +116,7 @@ def define(
     call = planned(checked_plan)
 
     def run(*arguments: Any) -> Any:
-        arguments += defaults[len(arguments) :]  # the dispatcher drops those that equal their defaults
+        arguments = in_order(arguments + defaults[len(arguments) :])  # the dispatcher drops those at their defaults
         if has_lists:
             arguments = tuple(tuple(x) if isinstance(x, list) else x for x in arguments)
         return call(arguments[:tensors], *arguments[tensors:])
@@ -87,13 +124,13 @@ def define(
     def run_fake(*arguments: Any) -> Any:
         if not backward:
             _refuse_gradients(name, arguments)
-        return fake(*(arguments + defaults[len(arguments) :])[:-1])
+        return fake(*in_order(arguments + defaults[len(arguments) :])[:-1])
 
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     if not backward:  # the op itself refuses gradients, so PyTorch's stand-in for a backward would only cost time
         LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(op, run_fake, lib=LIBRARY)
-    return op
+    return op if backward or op._schema.is_mutable else _with_shortcut(op, run)
 
 
 def define_choice(name: str, parameters: str, returns: str, fake: Callable[..., Any], **plans: Plan) -> Any:

@@ -13,26 +13,28 @@ SWITCHES = {
 }
 
 
-def cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
-    return _attention("cudnn_attention", q, k, v, causal)
+def cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, *, scale: float | None = None) -> Tensor:
+    return _attention("cudnn_attention", q, k, v, causal, scale)
 
 
-def flash(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
-    return _attention("flash_attention", q, k, v, causal)
+def flash(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, *, scale: float | None = None) -> Tensor:
+    return _attention("flash_attention", q, k, v, causal, scale)
 
 
-def efficient(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+def efficient(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, *, scale: float | None = None) -> Tensor:
     # This kernel has no grouped heads. Each group becomes a batch item whose heads share k and v by a zero stride.
     batch, kv_heads = k.shape[:2]
     grouped = q.unflatten(1, (kv_heads, -1)).flatten(0, 1)
     k, v = (x.flatten(0, 1)[:, None].expand(-1, grouped.shape[1], -1, -1) for x in (k, v))
-    out = _attention("efficient_attention", grouped, k, v, causal)
+    out = _attention("efficient_attention", grouped, k, v, causal, scale)
     return out.unflatten(0, (batch, kv_heads)).flatten(1, 2)
 
 
-def _attention(kernel: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+def _attention(kernel: str, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> Tensor:
     (_, heads, q_len, _), (_, kv_heads, kv_len, _) = q.shape, k.shape
     mask = None
+    if scale is not None and scale <= 0:
+        raise NotImplementedError("SDPA's fused kernels take a scale above 0")
     if causal and q_len > kv_len:
         raise NotImplementedError("SDPA leaves rows with no keys undefined (causal with q_len > kv_len)")
     if causal and 1 < q_len < kv_len:  # is_causal would align the diagonal with the first key, not the last
@@ -44,7 +46,7 @@ def _attention(kernel: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Te
         enable(wanted)
     try:
         return scaled_dot_product_attention(
-            q, k, v, mask, is_causal=causal and q_len == kv_len, enable_gqa=heads != kv_heads
+            q, k, v, mask, is_causal=causal and q_len == kv_len, scale=scale, enable_gqa=heads != kv_heads
         )
     except RuntimeError as error:
         if "No available kernel" not in str(error) and "No viable backend" not in str(error):

@@ -11,7 +11,9 @@ that it is written in, is imported when the op first needs it.
 from runner.ops._attention import attention, fp4_attention, index_scores, sparse_attention, vsa
 from runner.ops._fusions import modulate_chain, qknorm_rope, residual_modulate, rmsnorm_modulate, swiglu
 from runner.ops._linears import fp8_linear, nvfp4_decode, nvfp4_linear, nvfp4_quantize
+from runner.ops._sdpa import scaled_dot_product_attention
 from runner.ops._state_space import mamba3_mimo
+from runner.ops._transformers import register_with_transformers
 from runner.references.video_tiles import Layout
 
 __all__ = [
@@ -26,8 +28,10 @@ __all__ = [
     "nvfp4_linear",
     "nvfp4_quantize",
     "qknorm_rope",
+    "register_with_transformers",
     "residual_modulate",
     "rmsnorm_modulate",
+    "scaled_dot_product_attention",
     "sparse_attention",
     "swiglu",
     "vsa",

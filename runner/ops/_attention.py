@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.kernels.common.library import define_choice, imported, plan_in, without_plan
+from runner.kernels.common.library import LANGUAGE, define_choice, imported, plan_in, without_plan
 from runner.kernels.common.plans import Run
 from runner.kernels.dsa_index import scores
-from runner.kernels.fmha.checks import new_outputs
+from runner.kernels.fmha.checks import TENSORS, Problem, new_outputs
 from runner.references.video_tiles import Layout
 
 QKV = "Tensor q, Tensor k, Tensor v"
@@ -22,11 +22,17 @@ def _plan_vsa(language: str, *arguments: Any) -> Run:
     return partial(imported("vsa.layer:vsa"), layout=Layout(prefix, video, tile), sparsity=sparsity, language=language)
 
 
+def _fake_attention(*arguments: Any) -> list[Tensor]:
+    problem = Problem(*arguments)
+    return list(new_outputs(problem.q, (*problem.q.shape[:-1], problem.v.shape[-1]), problem.normalize))
+
+
 _attention = define_choice(
     "attention",
-    f"{QKV}, bool causal=False, bool normalize=True",
+    f"{QKV}, bool causal=False, bool normalize=True, {LANGUAGE}, float? scale=None, int? window=None, "
+    f"float? softcap=None, {', '.join(f'Tensor? {name}=None' for name in Problem._fields[3:TENSORS])}",
     "Tensor[]",
-    lambda q, k, v, causal, normalize: list(new_outputs(q, (*q.shape[:-1], v.shape[-1]), normalize)),
+    _fake_attention,
     cute=plan_in("fmha.cute.forward:plan"),
     triton=plan_in("fmha.triton_forward:plan"),
 )
@@ -54,23 +60,47 @@ _fp4_attention = define_choice(
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool = False, normalize: bool = True, *, language: str | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    normalize: bool = True,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    language: str | None = None,
 ) -> tuple[Tensor, ...]:
-    """softmax(q·kᵀ / √D) · v, for multi-head, grouped-query and multi-query attention.
+    """softmax(scale · q·kᵀ) · v, for multi-head, grouped-query and multi-query attention.
+
+    Query i's own key is i + S − T, where T and S are the lengths of its sequence. So the last query's is the last key.
 
     Args:
         q: [B,H,T,D], bf16, fp16 or fp32, with any strides. D and Dv are at most 512.
         k: [B,Hkv,S,D], in q's dtype. Hkv divides H.
         v: [B,Hkv,S,Dv], in q's dtype.
-        causal: row i sees keys 0 to i + S − T, so the last query sees them all.
+        causal: a query sees no key after its own.
         normalize: whether to divide by each row's sum of weights.
+        scale: of the scores, by default 1 / √D.
+        window: a query sees only keys that are less than this far from its own; if causal, that many keys.
+        softcap: a scaled score s becomes softcap · tanh(s / softcap).
+        cu_seqlens_q, cu_seqlens_k: int32 [N + 1], where each of N packed sequences starts, and the last ends. B is 1.
+        kv_starts, kv_lens: int32 [B]. Sequence b has only the keys from kv_starts[b] up to kv_lens[b].
+        page_table: int32 [B,pages for each], with kv_lens. Then k and v are [pages,Hkv,page size,D], and key j of
+            sequence b is row j % page size of page page_table[b, j // page size].
         language: 'cute' or 'triton'. By default, the first of those that takes the inputs.
 
     Returns:
         (out, lse), or (out, row_max, row_sum) if not normalised. `out` is [B,H,T,Dv] in q's dtype. The statistics are
         fp32 [B,H,T], in natural logarithms. A row with no keys has out = 0 and lse = −∞.
     """
-    return tuple(_attention(q, k, v, causal, normalize, language))
+    indices = cu_seqlens_q, cu_seqlens_k, kv_starts, kv_lens, page_table
+    return tuple(_attention(q, k, v, causal, normalize, language, scale, window, softcap, *indices))
 
 
 def sparse_attention(

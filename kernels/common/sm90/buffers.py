@@ -31,18 +31,19 @@ def layouts(tiling: Tiling, dtype: Any) -> list[cute.ComposedLayout]:
     rows, columns, slots = LayoutEnum.ROW_MAJOR, LayoutEnum.COL_MAJOR, tiling.stages
     qk, pv = (ROWS, tiling.block_n, tiling.depth), (ROWS, tiling.columns, tiling.block_n)
     return [
-        hopper_helpers.make_smem_layout_a(rows, qk, dtype, tiling.warpgroups),
+        hopper_helpers.make_smem_layout_a(rows, qk, dtype, tiling.warpgroups * tiling.q_stages),
         hopper_helpers.make_smem_layout_b(rows, qk, dtype, slots),
         hopper_helpers.make_smem_layout_b(columns, pv, dtype, slots),
         hopper_helpers.make_smem_layout_a(rows, pv, dtype, tiling.warpgroups),
     ]
 
 
-def allocate(tiling: Tiling, dtype: Any, words: int = 0) -> Buffers:
-    memory = SmemAllocator()
+def allocate(tiling: Tiling, dtype: Any, words: int = 0, memory: SmemAllocator | None = None) -> Buffers:
+    memory = memory or SmemAllocator()
     tile_info = memory.allocate_tensor(Int32, cute.make_layout(words), 16) if words else None
     barriers = [
-        memory.allocate_tensor(cutlass.Int64, cute.make_layout((slots, 2)), 8) for slots in (1, *[tiling.stages] * 2)
+        memory.allocate_tensor(cutlass.Int64, cute.make_layout((slots, 2)), 8)
+        for slots in (tiling.q_stages, tiling.stages, tiling.stages)
     ]
     warps = 4 * tiling.warpgroups
     if tiling.cluster_size > 1:

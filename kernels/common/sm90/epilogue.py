@@ -36,7 +36,7 @@ def store_if(target: cute.Tensor, source: cute.Tensor, wanted: cutlass.Boolean) 
 
 
 def store_stats(
-    row_max: Float32, row_sum: Float32, scale: float, row: Int64, results: Results, wanted: cutlass.Boolean
+    row_max: Float32, row_sum: Float32, scale: Float32 | float, row: Int64, results: Results, wanted: cutlass.Boolean
 ) -> Float32:
     """Write the row's statistics. Gives the factor for its output."""
     is_raw = results.row_sum != 0

@@ -1,5 +1,7 @@
 """A consumer thread's registers, and the steps of attention's main loop: Q·Kᵀ, the softmax and P·V."""
 
+from typing import Generic, TypeVar
+
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
 from cutlass.utils import hopper_helpers
@@ -9,12 +11,14 @@ from runner.kernels.common.sm90.buffers import Buffers
 from runner.kernels.common.sm90.primitives import divide, pack_pair
 from runner.kernels.common.sm90.tiling import ROWS, Tiling
 
+AnyTiling = TypeVar("AnyTiling", bound=Tiling)
 TURN, OWN = 1, 4  # named barriers, one of each for each warpgroup: for the ping-pong, and for P in shared memory
 
 
-class Mainloop:
-    def __init__(self, buffers: Buffers, scale: Float32, tiling: Tiling) -> None:
-        self.buffers, self.scale, self.tiling = buffers, scale, tiling
+class Mainloop(Generic[AnyTiling]):
+    def __init__(self, buffers: Buffers, scale: Float32, tiling: AnyTiling, tanh_scale: Float32 | None = None) -> None:
+        """The scales are those of softmax.Scales. Without the second, there is no soft cap."""
+        self.buffers, self.scale, self.tiling, self.tanh_scale = buffers, scale, tiling, tanh_scale
         thread, self.dtype = cute.arch.thread_idx()[0], buffers.q.tiles.element_type
         self.thread, self.number = thread % 128, cute.arch.make_warp_uniform(thread // 128) - 1
 
@@ -23,7 +27,7 @@ class Mainloop:
         self.pv = self._tiled_mma(tiling.columns, OperandMajorMode.MN, sources[tiling.p_path])
         qk, pv = self.qk.get_slice(0), self.pv.get_slice(0)
         if tiling.q_path == "shared":
-            self.q = qk.make_fragment_A(qk.partition_A(buffers.q.tiles))[None, None, None, self.number]
+            self.q = qk.make_fragment_A(qk.partition_A(buffers.q.tiles))
         else:
             self.q = cute.make_rmem_tensor(self.qk.partition_shape_A((ROWS, tiling.depth)), self.dtype)
         self.k = qk.make_fragment_B(qk.partition_B(buffers.k.tiles))
@@ -60,9 +64,13 @@ class Mainloop:
         cute.arch.sync_warp()
         self.buffers.q.consumer_release(turn)
 
-    def issue_qk(self, count: Int32) -> cute.Tensor:
+    def issue_qk(self, count: Int32, turn: Int32 | int = 0) -> cute.Tensor:
+        """`count` and `turn` are those of the keys' and the queries' pipelines."""
+        q = self.q
+        if self.tiling.q_path == "shared":
+            q = q[None, None, None, self.buffers.q.slot(turn) * self.tiling.units + self.number]
         scores = cute.make_rmem_tensor(self.qk.partition_shape_C((ROWS, self.tiling.block_n)), Float32)
-        self._issue(self.qk, scores, self.q, self.k[None, None, None, self.buffers.k.slot(count)], False)
+        self._issue(self.qk, scores, q, self.k[None, None, None, self.buffers.k.slot(count)], False)
         return scores
 
     def issue_pv(self, count: Int32) -> None:
@@ -74,13 +82,8 @@ class Mainloop:
         self.buffers.k.consumer_release(count)
         if self.buffers.scores:
             cluster.all_reduce(self.buffers.own_scores(), count, scores)
-
-    def softmax_in_place(self, scores: cute.Tensor, count: Int32, visible: list[Int32] | None, is_first: bool) -> None:
-        """In place, against each row's true maximum."""
-        self.finish_qk(scores, count)
-        if visible:
-            softmax.apply_mask(scores, visible)
-        softmax.online_softmax(scores, self.stats, self.scale, is_first)
+        if self.tanh_scale is not None:
+            softmax.apply_softcap(scores, self.tanh_scale)
 
     def stale_shifts(self) -> cute.Tensor | list[Float32]:
         """With q in registers, keeping them makes ptxas put off the release of V, so there they are found again."""

@@ -14,7 +14,14 @@ from cutlass import Float32, Int32, cute
 
 from runner.kernels.common.softmax_limits import FP32_MAX, LARGE_SHIFT
 
-RESCALE_THRESHOLD = {cutlass.Float16: 2.0**15, cutlass.BFloat16: 2.0**24}  # of one thread's weights in one tile
+RESCALE_THRESHOLD = {cutlass.Float16: 2.0**15, cutlass.BFloat16: 2.0**60}  # of one thread's weights in one tile
+
+
+class Scales(NamedTuple):
+    """A weight is 2^(exponent · q·k), or under a soft cap 2^(exponent · tanh(tanh · q·k)). Both are positive."""
+
+    exponent: Float32
+    tanh: Float32
 
 
 class RowStats(NamedTuple):
@@ -70,6 +77,26 @@ def apply_mask(scores: cute.Tensor, visible: list[Int32]) -> None:
         limit = count - cute.arch.lane_idx() % 4 * 2
         for index in row_of(scores, row):
             scores[index] = select(limit > index // 4 * 8 + index % 2, scores[index], -math.inf)
+
+
+def apply_window_mask(scores: cute.Tensor, hidden: list[Int32]) -> None:
+    """Each row loses as many of the tile's first keys as `hidden` says."""
+    for row, count in enumerate(hidden):
+        limit = count - cute.arch.lane_idx() % 4 * 2
+        for index in row_of(scores, row):
+            scores[index] = select(limit > index // 4 * 8 + index % 2, -math.inf, scores[index])
+
+
+def apply_softcap(scores: cute.Tensor, scale: Float32) -> None:
+    """The cap itself goes into the exponent's scale."""
+    for index in range(cute.size(scores)):
+        scores[index] = cute.math.tanh(scores[index] * scale, fastmath=True)
+
+
+def is_spread(scores: cute.Tensor, scale: Float32, dtype: type) -> cutlass.Boolean:
+    """Whether, in most lanes of the warp, two neighbouring weights differ by a large part of the threshold."""
+    is_far = _abs(scores[0] - scores[1]) * scale > 0.5 * math.log2(RESCALE_THRESHOLD[dtype])
+    return cute.arch.popc(cute.arch.vote_ballot_sync(is_far)) > 16
 
 
 @cute.jit

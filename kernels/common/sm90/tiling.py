@@ -27,6 +27,7 @@ class Tiling:
     p_path: str
     q_path: str = "shared"
     exact_max: bool = False  # whether each row's largest score must be found
+    q_stages: int = 1
 
     @property
     def scale(self) -> float:
@@ -60,7 +61,8 @@ class Tiling:
 
     @property
     def shared_bytes(self) -> int:
-        per_row = 2 * self.depth + self.block_n * (2 * (self.p_path == "shared") + 4 * (self.cluster_size - 1))
+        per_key = 2 * (self.p_path == "shared") + 4 * (self.cluster_size - 1)
+        per_row = 2 * self.q_stages * self.depth + self.block_n * per_key
         return self.warpgroups * ROWS * per_row + 2 * self.stages * self.block_n * (self.depth + self.columns)
 
     @property

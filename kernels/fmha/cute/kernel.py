@@ -4,30 +4,45 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, cute
+from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
+from cutlass.utils import SmemAllocator
 
 from runner.kernels.common import cute_tools
 from runner.kernels.common.sm90.buffers import allocate, initialise
 from runner.kernels.common.sm90.epilogue import Results
 from runner.kernels.common.sm90.primitives import Operand, Source
+from runner.kernels.common.sm90.softmax import Scales
 from runner.kernels.fmha.cute.consumer import consume
 from runner.kernels.fmha.cute.producer import describe, produce
 from runner.kernels.fmha.cute.results import MERGE_THREADS, merge
 from runner.kernels.fmha.cute.schedule import Sizes
+from runner.kernels.fmha.cute.scheduler import allocate_queue, clear, initialise_queue, schedule
+from runner.kernels.fmha.cute.sequences import Indices
 
 
 @cute.kernel
 def forward(
-    q: Source, k: Source, v: Source, results: Results, sizes: Sizes, tiling: cutlass.Constexpr, dtype: cutlass.Constexpr
+    q: Source,
+    k: Source,
+    v: Source,
+    results: Results,
+    indices: Indices,
+    counter: Int64,
+    scales: Scales,
+    sizes: Sizes,
+    tiling: cutlass.Constexpr,
+    dtype: cutlass.Constexpr,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-    buffers = allocate(tiling, dtype)
+    memory = SmemAllocator()
+    queue, buffers = allocate_queue(memory), allocate(tiling, dtype, memory=memory)
     if warp == 0:
         cpasync.prefetch_descriptor(k.atom)
         cpasync.prefetch_descriptor(q.atom)
         cpasync.prefetch_descriptor(v.atom)
         with cute.arch.elect_one():
+            initialise_queue(queue, readers=2 + 4 * tiling.warpgroups)
             initialise(buffers, tiling)
     if cutlass.const_expr(tiling.cluster_size > 1):
         cute.arch.cluster_arrive_relaxed()
@@ -38,11 +53,15 @@ def forward(
         if cutlass.const_expr(tiling.warpgroups > 1):
             cute.arch.setmaxregister_decrease(tiling.loading_registers)
         if warp == 0:
-            produce(buffers, q, k, v, sizes, tiling)
+            produce(buffers, queue, q, k, indices, sizes, True, tiling)
+        elif warp == 1:
+            produce(buffers, queue, q, v, indices, sizes, False, tiling)
+        elif warp == 2:
+            schedule(queue, indices, counter, sizes, tiling)
     else:
         if cutlass.const_expr(tiling.warpgroups > 1):
             cute.arch.setmaxregister_increase(tiling.registers)
-        consume(buffers, results, sizes, Float32(tiling.scale), tiling)
+        consume(buffers, queue, results, sizes, scales, tiling)
 
 
 @cute.jit
@@ -53,23 +72,30 @@ def launch(
     k: Operand,
     v: Operand,
     results: Results,
+    indices: Indices,
+    scales: Scales,
     sizes: Sizes,
     blocks: Int32,
     stream: CUstream,
 ) -> None:
-    forward(*describe(q, k, v, sizes, tiling, dtype), results, sizes, tiling, dtype).launch(
+    counter = indices.counter
+    if counter != 0:
+        clear(counter).launch(grid=(1, 1, 1), block=(32, 1, 1), stream=stream)
+    sources = describe(q, k, v, indices, sizes, tiling, dtype)
+    forward(*sources, results, indices, counter, scales, sizes, tiling, dtype).launch(
         grid=(blocks, 1, 1),
         block=(128 * (tiling.warpgroups + 1), 1, 1),
         cluster=(2, 1, 1) if cutlass.const_expr(tiling.cluster_size > 1) else None,
         min_blocks_per_mp=1,
         stream=stream,
+        use_pdl=counter != 0,
     )
     if sizes.splits > 1:
         count = Int32((results.rows * (tiling.value_dim // 4) + MERGE_THREADS - 1) // MERGE_THREADS)
-        merge(results, sizes.splits, tiling, dtype).launch(
+        merge(results, sizes.splits, scales.exponent, tiling, dtype).launch(
             grid=(count, 1, 1), block=(MERGE_THREADS, 1, 1), stream=stream, use_pdl=True
         )
 
 
 def examples() -> list[Any]:
-    return cute_tools.examples(*[Operand] * 3, Results, Sizes)
+    return cute_tools.examples(*[Operand] * 3, Results, Indices, Scales, Sizes)

@@ -9,8 +9,9 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
 from runner.kernels.common.sm90.epilogue import Results, has_column, store_if, store_row, store_stats, vector_of
+from runner.kernels.common.sm90.mainloop import Mainloop
 from runner.kernels.common.sm90.primitives import at
-from runner.kernels.common.sm90.softmax import RowStats, exp2, max_or_zero, quad_reduce, row_of, select
+from runner.kernels.common.sm90.softmax import exp2, max_or_zero, quad_reduce, row_of, select
 from runner.kernels.common.sm90.tiling import Tiling
 from runner.kernels.fmha.cute.schedule import Sizes, WorkTile
 
@@ -29,26 +30,27 @@ def _partial_row(
 
 @cute.jit
 def store(
-    acc: cute.Tensor,
-    stats: RowStats,
+    mainloop: Mainloop,
     places: list[tuple[Int32, Int32]],
     column: Int32,
     item: WorkTile,
     sizes: Sizes,
     results: Results,
-    tiling: cutlass.Constexpr,
-    dtype: cutlass.Constexpr,
 ) -> None:
+    acc, stats, tiling = mainloop.acc, mainloop.stats, mainloop.tiling
     first_head = Int64(item.batch * sizes.kv_heads + item.kv_head) * sizes.group
     for half in cutlass.range_constexpr(2):
         token, head = places[half]
-        row, exists = (first_head + head) * sizes.q_len + token, (token < sizes.q_len) & (head < sizes.group)
+        row = (first_head + head) * sizes.q_len + (
+            item.q_start + token if cutlass.const_expr(tiling.is_packed) else token
+        )
+        exists = (token < item.q_len) & (head < sizes.group)
         leads = exists & (column == 0) & (cute.arch.lane_idx() % 4 == 0)
         row_max, row_sum = stats.row_max[half], quad_reduce(stats.row_sum[half], operator.add)
         values = [acc[index] for index in row_of(acc, half)]
         if sizes.splits == 1:
-            factor = store_stats(row_max, row_sum, tiling.scale, row, results, leads)
-            store_row([x * factor for x in values], row, column, exists, results, tiling, dtype)
+            factor = store_stats(row_max, row_sum, mainloop.scale, row, results, leads)
+            store_row([x * factor for x in values], row, column, exists, results, tiling, mainloop.dtype)
         else:
             place = results.rows * item.split + row
             store_if(
@@ -58,7 +60,14 @@ def store(
 
 
 def _join(
-    results: Results, first: Int32, splits: Int32, row: Int64, place: Int64, tiling: Tiling, stats: tuple[Any, ...]
+    results: Results,
+    first: Int32,
+    splits: Int32,
+    row: Int64,
+    place: Int64,
+    scale: Float32,
+    tiling: Tiling,
+    stats: tuple[Any, ...],
 ) -> tuple[Any, ...]:
     (row_max, row_sum, acc), loaded = stats, []
     for offset in range(AT_ONCE):
@@ -67,16 +76,16 @@ def _join(
         part = at(results.partial, Float32, start * tiling.value_dim + place, 4).load()
         loaded.append((select(first + offset < splits, statistics[0], -math.inf), statistics[1], part))
     new_max = functools.reduce(cute.arch.fmax, (x[0] for x in loaded), row_max)
-    correction = exp2((row_max - max_or_zero(new_max)) * tiling.scale)
+    correction = exp2((row_max - max_or_zero(new_max)) * scale)
     row_sum, acc = row_sum * correction, acc * correction
     for split_max, split_sum, part in loaded:
-        weight = exp2((split_max - max_or_zero(new_max)) * tiling.scale)
+        weight = exp2((split_max - max_or_zero(new_max)) * scale)
         row_sum, acc = row_sum + split_sum * weight, acc + part * weight
     return new_max, row_sum, acc
 
 
 @cute.kernel
-def merge(results: Results, splits: Int32, tiling: cutlass.Constexpr, dtype: cutlass.Constexpr) -> None:
+def merge(results: Results, splits: Int32, scale: Float32, tiling: cutlass.Constexpr, dtype: cutlass.Constexpr) -> None:
     """A thread takes four columns of one row through the splits, as the online softmax takes them through tiles."""
     place = (Int64(cute.arch.block_idx()[0]) * MERGE_THREADS + cute.arch.thread_idx()[0]) * 4
     row = place // tiling.value_dim
@@ -84,6 +93,6 @@ def merge(results: Results, splits: Int32, tiling: cutlass.Constexpr, dtype: cut
     if row < results.rows:
         row_max, row_sum, acc = Float32(-math.inf), Float32(0), cute.full(4, 0.0, Float32)
         for first in cutlass.range(0, splits, AT_ONCE, unroll=1):
-            row_max, row_sum, acc = _join(results, first, splits, row, place, tiling, (row_max, row_sum, acc))
-        factor = store_stats(row_max, row_sum, tiling.scale, row, results, place == row * tiling.value_dim)
+            row_max, row_sum, acc = _join(results, first, splits, row, place, scale, tiling, (row_max, row_sum, acc))
+        factor = store_stats(row_max, row_sum, scale, row, results, place == row * tiling.value_dim)
         at(results.out, dtype, place, 4).store((acc * factor).to(dtype))

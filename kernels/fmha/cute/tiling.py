@@ -1,11 +1,32 @@
 """Choosing dense attention's tile sizes."""
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 from runner.kernels.common.layouts import power_of_two
 from runner.kernels.common.sm90.tiling import ROWS, Tiling
 
 P_PATHS = ("registers", "shared")
+
+
+@dataclass(frozen=True)
+class Variant(Tiling):
+    """A tiling, and the options that need code of their own."""
+
+    has_packs: bool = False  # whether a group has more heads than one unit holds
+    has_window: bool = False
+    has_softcap: bool = False
+    is_ragged: bool = False  # whether the sequences have lengths of their own
+    is_packed: bool = False
+    page_size: int = 0  # of a paged cache
+    hint: int = 0
+    lead: int = 2
+
+    @property
+    def box_keys(self) -> int:
+        """The keys of one copy, which stays within a page."""
+        return math.gcd(self.block_n, self.page_size)
 
 
 def _padded(size: int) -> int:
@@ -31,7 +52,8 @@ def choose(
     block_n: int | None = None,
     stages: int | None = None,
     exact_max: bool = False,
-) -> Tiling:
+    **options: Any,
+) -> Variant:
     """The largest tile that fits beside the knobs given. `is_short`: one unit holds all the queries of a key head."""
     _check("p_path", p_path, P_PATHS)
     _check("pv_width", pv_width, (64, 128, 192, 256, 384, 512))
@@ -45,7 +67,7 @@ def choose(
     for keys in (block_n,) if block_n else (128, 96, 64, 48, 32, 16):
         for count in (stages,) if stages else depths:
             sizes = head_dim, value_dim, pack, warpgroups or usual, keys, count, width
-            tiling = Tiling(*sizes, p_path or P_PATHS[0], exact_max=exact_max)
+            tiling = Variant(*sizes, p_path or P_PATHS[0], exact_max=exact_max, has_packs=group > pack, **options)
             if tiling.fits:
                 return tiling
     raise NotImplementedError("these knobs need more shared memory or registers than an SM has")
