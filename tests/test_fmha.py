@@ -103,6 +103,13 @@ def test_triton_past_two_to_the_31(kernel, gpu, step):
     torch.cuda.empty_cache()
 
 
+def test_a_backend_that_takes_no_offsets_is_unsupported(tmp_path):
+    typed = "kernel=fmha", "shape=tiny", "backend=eager,sdpa_cpu", "kernel.lengths=packed", "device=cpu", "timer=none"
+    records = run(tmp_path, *typed, "-m").by_backend
+    assert records["eager"]["status"] == "pass" and records["sdpa_cpu"]["status"] == "unsupported"
+    assert "cu_seqlens_q" in records["sdpa_cpu"]["reason"]
+
+
 def test_the_command_on_whatever_this_machine_has(tmp_path):
     done = run(tmp_path, "kernel=fmha", "shape=tiny", "backend=glob(*,exclude=flashinfer)", "-m", *QUICK)
     assert done.code == 0

@@ -56,7 +56,7 @@ class Subject:
         function = self.operator.wrap(self.backend.load())
         inputs = self._inputs(workload.buffers.load(0))
         args, keywords = self.operator.arguments(inputs)
-        _refuse_unknown_options(function, self.operator.options)
+        _refuse_unknown_options(function, keywords)
         self._function = partial(function, **self.backend.knobs) if self.backend.knobs else function
         workload.reference.generators.reset(inputs)
         with torch.set_grad_enabled(workload.conditions.backward), poison.poisoned_allocations(self.device):
