@@ -71,6 +71,6 @@ def cached_sequences(
         if page_table is None:
             keys, values = k[item], v[item]
         else:
-            pages = page_table[item, : math.ceil(end / k.shape[2])].to(torch.int64)
+            pages = page_table[item, : math.ceil((end or 0) / k.shape[2])].to(torch.int64)
             keys, values = (x[pages].transpose(0, 1).flatten(1, 2) for x in (k, v))
         yield q[item, None], keys[None, :, start:end], values[None, :, start:end]

@@ -67,8 +67,9 @@ edges:
   window_on_both_sides: {kernel.window: 50, shape.q_len: 269}
   window_in_decoding: {kernel.window: 500, kernel.causal: true, shape.q_len: 2, shape.kv_len: 1031}
   softcap: {kernel.softcap: 5.0, recipe: deviation_4, kernel.causal: true}
-  narrow_values: {shape.head_dim: 192, kernel.value_dim: 128, kernel.causal: true}
-  wide_values: {kernel.value_dim: 136}
+  # These two set a scale, so that a function which takes only q, k, v and causal is not expected to pass them.
+  narrow_values: {shape.head_dim: 192, kernel.value_dim: 128, kernel.scale: 0.1, kernel.causal: true}
+  wide_values: {kernel.value_dim: 136, kernel.scale: 0.1}
   packed: {kernel.lengths: packed, kernel.causal: true, shape.batch: 5, shape.q_len: 203}
   packed_with_empty_sequences: {kernel.lengths: packed, shape.batch: 70, shape.q_len: 2, shape.kv_len: 3}
   padded: {kernel.lengths: padded, kernel.causal: true, shape.batch: 5}
