@@ -16,9 +16,11 @@ device: auto         # auto, cuda, cpu
 mode: fwd            # fwd, bwd, fwdbwd
 seed: 0
 timeout: 600         # seconds for one case
-budget: null         # for `check`: seconds in which one case may start further edges
-timer: auto          # auto (cupti on a GPU, wall on a CPU), cupti, events, graph, wall, none
+budget: null         # for `check` and `tune`: the seconds that one case may spend on its edges, or on its search
+tuned: null          # a folder that `tune` wrote: each case takes the knobs of its winner
+timer: auto          # auto (cupti on a GPU, wall on a CPU), cupti, events, graph, sustained, wall, none
 trace: false         # save a profiler trace of one call
+counters: true       # for `profile`: read the hardware's counters with ncu
 sampling:
   warmup_s: 0.25
   budget_s: 1.5

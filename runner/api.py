@@ -70,7 +70,7 @@ def benchmark(
         inplace: The names, in the reference's signature, of the inputs that may be overwritten.
         flops: The floating-point operations of one timed call. By default they are counted in the reference.
         bytes: The bytes that one timed call must move. By default, those of its inputs and outputs.
-        timer: "auto", "cupti", "events", "graph", "wall" or "none".
+        timer: "auto", "cupti", "events", "graph", "sustained", "wall" or "none".
         budget_s: The most seconds to spend sampling each function.
         seed: Seeds torch before `inputs` is called.
         name: The record's `kernel`. By default it is the reference's name.

@@ -11,6 +11,8 @@ from runner.present.text import printable
 # Each module is imported only when asked for, and its function (main, unless named) returns the exit code.
 COMMANDS = {
     "check": "sweep:check",
+    "tune": "sweep:tune",
+    "profile": "sweep:profile",
     "list": "listing",
     "compare": "compare",
     "report": "report",

@@ -8,7 +8,7 @@ from hydra.core.config_store import ConfigStore
 CHOICES = {
     "device": ("auto", "cuda", "cpu"),
     "mode": ("fwd", "bwd", "fwdbwd"),
-    "timer": ("auto", "cupti", "events", "graph", "wall", "none"),
+    "timer": ("auto", "cupti", "events", "graph", "sustained", "wall", "none"),
     "wandb.mode": ("auto", "online", "offline", "disabled"),
 }
 ABOVE_ZERO = ("timeout", "budget", "sampling.max_samples")  # other numbers may be zero
@@ -52,6 +52,7 @@ class BackendConfig:
 
     _target_: str | None = None
     knobs: dict[str, Any] = field(default_factory=dict)
+    space: dict[str, Any] = field(default_factory=dict)
     requires: list[str] = field(default_factory=list)
     install: str | None = None
     devices: list[str] = field(default_factory=lambda: ["cuda", "cpu"])
@@ -125,8 +126,10 @@ class Settings:
     seed: int
     timeout: float
     budget: float | None
+    tuned: str | None
     timer: str
     trace: bool
+    counters: bool
     sampling: SamplingConfig
     out: str | None
     resume: bool

@@ -10,9 +10,9 @@ from runner.plan.expand import expand
 from runner.records.schema import new_record
 
 
-def planned(*overrides, folders=()):
+def planned(*overrides, folders=(), task="measure"):
     catalog = Catalog(folders)
-    return expand(catalog, read_axes(catalog, list(map(str, overrides)), True)[0]).cases
+    return expand(catalog, read_axes(catalog, list(map(str, overrides)), True)[0], task).cases
 
 
 def measured(tmp_path, *overrides, folders=(), device="cpu"):

@@ -4,6 +4,8 @@ from runner.records.folder import as_line
 from runner.records.schema import new_record
 
 ENV = {"gpu": "Test GPU", "timer": "cupti", "torch": "2", "copy_gbps": 3000, "matmul_tflops": {"bfloat16": 700}}
+LAUNCH = {"name": "work", "us": 100, "start_us": 0, "grid": [8192, 1, 1], "block": [256, 1, 1], "registers": 32}
+LAUNCH |= {"shared_bytes": 0, "local_bytes": 0, "occupancy": 1, "limiter": "warps", "waves": 7.76}
 
 
 def record(latency=100.0, spread=0.01, size=64, **fields):

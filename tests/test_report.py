@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from harness import wait_until
-from made_up import ENV, record, store
+from made_up import ENV, LAUNCH, record, store
 from PIL import Image
 
 from runner.checking.error_map import save_error_map
@@ -262,3 +262,27 @@ def test_nor_logs(tmp_path):
     (tmp_path / "private.log").write_text("a secret")
     assert main(["report", store(tmp_path / "sweep", record(status="crash", log="../private.log"))]) == 0
     assert "a secret" not in (tmp_path / "sweep" / "report.html").read_text()
+
+
+def test_launches_are_drawn_on_a_timeline_that_backends_share(browser, tmp_path):
+    launches = [LAUNCH | {"name": HOSTILE, "us": 20}, LAUNCH | {"start_us": 60, "us": 40}]
+    ours = record(launches=launches, diagnosis=HOSTILE)
+    show(browser, tmp_path, ours, record(backend="peer", launches=[LAUNCH | {"us": 50}]))
+    first, second, peer = boxes(browser, "#launches .bar")
+    assert (second["width"] / first["width"], peer["width"] / first["width"]) == pytest.approx((2, 2.5), abs=0.02)
+    assert (second["left"] - first["right"]) / first["width"] == pytest.approx(2, abs=0.02)
+    assert texts(browser, "#launches .diagnosis") == [f"Diagnosis: {HOSTILE}."] and not texts(browser, "#tuning")
+
+
+def test_a_search_is_plotted_against_each_knob(browser, tmp_path):
+    def candidate(latency, block, style):
+        variant = {"backend.knobs.block": block, "backend.knobs.style": style}
+        return record(latency, id=f"search-{latency}", task="candidate", variant=variant)
+
+    tuning = {"space": {"block": [1, 2], "style": ["plain", HOSTILE]}, "winner": {"block": 2, "style": HOSTILE}}
+    search = record(50, id="search", task="tune", tuning=tuning | {"size": 4, "statuses": {"pass": 3}})
+    show(browser, tmp_path, candidate(90, 1, "plain"), candidate(70, 2, "plain"), candidate(50, 2, HOSTILE), search)
+    wait_until(lambda: len(texts(browser, "#tuning .point")) == 6, 30)
+    assert texts(browser, "#tuning .xtick") == ["1", "2", "plain", HOSTILE]
+    script = "return document.querySelector('#tuning .plot').data.map(trace => [trace.x, trace.y])"
+    assert browser.execute_script(script) == [[["1", "2"], [90, 70]], [["2"], [50]]]

@@ -11,6 +11,7 @@ from harness import normal, trial
 from runner import benchmark
 from runner.measure.spec import Sampling
 from runner.timing import timers
+from runner.timing.sustained import Reading, watts
 
 FP32 = torch.float32
 MILLISECOND = 2_000_000  # cycles, at 2 GHz or less
@@ -181,3 +182,19 @@ def test_l2_is_cold(gpu):
     record = trial(torch.clone, normal(gpu, FP32, (4_000_000,)), lambda x: x + 0, gpu)
     print("copy of 16 MB:", record["latency_us"], "µs; peak", peak_gbps)
     assert 32e6 / record["latency_us"] / 1e3 < peak_gbps
+
+
+def test_power_is_taken_between_the_steps_of_the_energy_counter():
+    energies = [0, 0, 70_000, 70_000, 70_000, 70_000, 140_000, 140_000]
+    readings = [Reading(0.025 * place, energy, 1500) for place, energy in enumerate(energies)]
+    assert watts(readings) == pytest.approx(700) and watts(readings[:6]) is None
+
+
+@pytest.mark.gpu
+def test_the_sustained_timer_gives_the_clock_and_the_energy_of_a_call(gpu):
+    inputs = normal(gpu, torch.bfloat16, (4096, 4096), (4096, 4096))
+    found = trial(torch.matmul, inputs, lambda a, b: a @ b, gpu, timer="sustained")
+    assert found["status"] == "pass" and found["clock_mhz"] > 0
+    assert found["energy_mj"] == pytest.approx(found["power_w"] * found["latency_us"] / 1e3, rel=0.1)
+    found = trial(torch.Tensor.mul_, inputs, lambda a, b: a * b, gpu, timer="sustained", backend={"inplace": ["a"]})
+    assert found["status"] == "error" and "changes them" in found["reason"]

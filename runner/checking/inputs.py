@@ -20,15 +20,20 @@ def is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.itemsize > 1
 
 
+def named_inputs(operator: Operator) -> Values:
+    """What the input maker gives. A list takes the names of the reference's parameters."""
+    made = operator.make_inputs()
+    if isinstance(made, Mapping):
+        return dict(made)
+    made = made if isinstance(made, tuple | list) else [made]
+    named = [name for name, p in parameters(operator.reference or dict).items() if p.kind < p.VAR_POSITIONAL]
+    return {named[i] if i < len(named) else f"input{i}": value for i, value in enumerate(made)}
+
+
 def draw(operator: Operator, conditions: Conditions, index: int, cast: Mapping[str, str]) -> Values:
     """The index-th set of inputs for this seed, rounded to the dtype contract."""
     torch.manual_seed((conditions.seed * 1009 + index) % 2**63)
-    made = operator.make_inputs()
-    if not isinstance(made, Mapping):
-        made = made if isinstance(made, tuple | list) else [made]
-        named = [name for name, p in parameters(operator.reference or dict).items() if p.kind < p.VAR_POSITIONAL]
-        made = {named[i] if i < len(named) else f"input{i}": value for i, value in enumerate(made)}
-    values, recipe = dict(made), conditions.recipe
+    values, recipe = named_inputs(operator), conditions.recipe
     for name, value in values.items():
         if isinstance(value, Tensor):
             values[name] = value = value.detach().to(conditions.device)

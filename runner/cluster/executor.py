@@ -53,5 +53,5 @@ class SlurmExecutor:
             scheduler.cancel(list(submission.tasks))
             print(f"Cancelled job {job}.")
             for record in submission.new_records(collector.folder):
-                collector.folder.append(record)
+                collector.store(record)
             raise

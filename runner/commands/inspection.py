@@ -6,6 +6,7 @@ from runner.errors import UsageError
 from runner.plan.catalog import BUILT_IN, GROUPS, Catalog
 from runner.plan.expand import Plan
 from runner.plan.trees import Tree, has, plain
+from runner.plan.tuning import size_of
 from runner.present.table import aligned
 from runner.records.schema import blank, variant_words
 
@@ -19,6 +20,8 @@ Check and time GPU kernels.
   python -m runner kernel=fmha kernel.causal=true                 an option of the operator
   python -m runner kernel=fmha impl=mine.py:attention             your own function
   python -m runner check kernel=fmha impl=mine.py:attention       every edge of the operator, untimed
+  python -m runner tune kernel=fmha backend=triton out=T          search the knobs; tuned=T applies the winners
+  python -m runner profile kernel=fmha backend=cute,cudnn         each launch, and why it takes as long as it does
   python -m runner problem=19_ReLU.py impl=mine.py:ModelNew       a file in KernelBench's format
   python -m runner kernel=fmha inputs=calls -m                    the calls that a model made
   python -m runner experiment=NAME -m                             a sweep declared in YAML
@@ -74,14 +77,16 @@ def _factored(configs: list[Tree]) -> Tree:
 
 def print_cases(plan: Plan) -> None:
     rows = [("kernel", "shape", "dtype", "backend", "")]
-    for head in (case.head for case in plan.cases):
+    for case in plan.cases:
+        head = case.head
+        sizes = [size_of(case.config["space"]["knobs"])] if head.get("task") == "tune" else []
         rows.append(
             (
                 head["kernel"],
                 head["shape"],
                 head["dtype"],
                 head["backend"],
-                " ".join(variant_words(blank() | head)),
+                " ".join([*variant_words(blank() | head), *(f"({size} configs)" for size in sizes)]),
             )
         )
     print("\n".join(aligned(rows, 5)))

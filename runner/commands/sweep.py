@@ -1,4 +1,4 @@
-"""The main command, and `check`: plan the cases, then show them or hand them to Hydra."""
+"""The main command, and `check`, `tune` and `profile`: plan the cases, then show them or hand them to Hydra."""
 
 import argparse
 import sys
@@ -51,6 +51,14 @@ def check(arguments: list[str]) -> int:
     return main([*arguments, "--multirun"], task="check")
 
 
+def tune(arguments: list[str]) -> int:
+    return main([*arguments, "--multirun"], task="tune")
+
+
+def profile(arguments: list[str]) -> int:
+    return main([*arguments, "--multirun"], task="profile")
+
+
 def main(arguments: list[str], task: str = "measure") -> int:
     options = _parser().read(arguments)
     if options.shell_completion:
@@ -85,6 +93,8 @@ def _sweep(
         return _one_case(expand(catalog, chosen, task))
 
     is_search = composed.hydra.sweeper._target_ != master.SWEEPER
+    if is_search and task == "tune":
+        raise UsageError("tune makes its own search, so it takes no hydra/sweeper")
     if is_search:  # a first trial, to refuse what no trial could run
         if globbed := [key for key, axis in axes.items() if axis.glob]:
             raise UsageError(f"{globbed[0]}: this sweeper has no glob(); list the names")
@@ -99,6 +109,10 @@ def _sweep(
         inspection.print_config(plan, catalog, composed, options.cfg, options.package)
         return 0
     master.refuse_plugins_without_multirun(composed.hydra)
+    if task == "tune" and plan.settings["in_process"]:
+        raise UsageError(
+            "tune needs processes of its own; a candidate's record has a command that takes in_process=true"
+        )
     config = master.master_config(plan, composed, axes)
     if options.dry_run or config.dry_run:
         inspection.print_cases(plan)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from runner.checking.subject import Subject
 from runner.checking.workload import DRAWS, Workload
 from runner.edges.changes import Changes, applied, within
 from runner.measure import targets
@@ -114,11 +113,7 @@ def _solved(trial: Trial, is_thorough: bool) -> Workload:
 
 
 def _check_briefly(trial: Trial, workload: Workload) -> None:
-    trial.subject = subject = Subject(trial.backend, workload)
-    with trial.in_phase("setup"):
-        if trial.conditions.backward and trial.backend.adapt_inputs:
-            raise NotImplementedError("has an input adapter, so its gradients have another layout")
-        subject.set_up()
+    subject = trial.set_up(workload)
     with trial.in_phase("check"):
         subject.check_first_call()
         if trial.conditions.device.type == "cuda" or subject.has_set_up:  # that call's new memory was not poisoned

@@ -1,21 +1,18 @@
 """Running edges side by side in forked processes, so that they compile at once and a crash costs one edge."""
 
-import contextlib
 import math
-import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 
 import torch
 
 from runner.edges.attempt import SKIPPED, Finding, Request, attempt
 from runner.edges.changes import Changes, words
-from runner.execute.processes import cause_of_death
-from runner.measure.device import cap_host_memory
+from runner.execute.processes import Fork, cause_of_death
+from runner.measure.device import cap_host_memory, choose_device, is_sound
 from runner.plan.trees import Tree
 from runner.records.provenance import loaded_sources
 
@@ -29,47 +26,20 @@ def _serve(config: Tree, pipe: Connection, started: float) -> None:
         cap_host_memory()
     while True:
         finding = attempt(config, pipe.recv(), lambda changes, phase: pipe.send((changes, phase)))
-        is_sound = True
-        try:
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-        except RuntimeError:  # after a fault on the device, this process can do no more
-            is_sound = False
-        pipe.send((replace(finding, fields=finding.fields | {"sources": loaded_sources(started)}), is_sound))
+        finding = replace(finding, fields=finding.fields | {"sources": loaded_sources(started)})
+        pipe.send((finding, is_sound(choose_device(config["device"]))))
 
 
-class _Worker:
+class _Worker(Fork):
     def __init__(self, config: Tree, started: float) -> None:
-        self.pipe, theirs = multiprocessing.Pipe()
-        if (pid := os.fork()) == 0:
-            try:
-                self.pipe.close()
-                _serve(config, theirs, started)
-            except SystemExit as leaving:
-                os._exit(leaving.code if isinstance(leaving.code, int) else 1)
-            finally:
-                os._exit(1)
-        theirs.close()
-        self.pid, self.number, self.since = pid, -1, 0.0
+        super().__init__(lambda pipe: _serve(config, pipe, started))
+        self.number, self.since = -1, 0.0
         self.changes: Changes = {}
         self.phase = "start"
 
     def give(self, number: int, request: Request) -> None:
         self.number, self.since, self.changes, self.phase = number, time.monotonic(), request.alternatives[0], "start"
-        with contextlib.suppress(OSError):  # its death shows next
-            self.pipe.send(request)
-
-    def is_compiling(self) -> bool:
-        """Whether it waits for a program of its own, such as nvcc."""
-        with contextlib.suppress(OSError):
-            return any(task.read_text() for task in Path(f"/proc/{self.pid}/task").glob("*/children"))
-        return False
-
-    def end(self) -> int:
-        """Gives its wait status."""
-        os.kill(self.pid, 9)
-        self.pipe.close()
-        return os.waitpid(self.pid, 0)[1]
+        self.send(request)
 
 
 class Workers:

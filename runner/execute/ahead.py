@@ -17,7 +17,7 @@ from runner.plan.trees import Tree
 
 HOST_BYTES = 3 * 2**30  # that one compiling process may need
 CONTEXT_BYTES = 2**30  # of the GPU, for a process that has opened it
-INPUT_COPIES = 3  # an input maker's temporaries, and the outputs
+INPUT_COPIES = 3  # as drawn, as stored, and as the function sees them
 GPU_SHARE = 0.45  # of its memory, for all that compile at once
 
 
@@ -26,6 +26,15 @@ def worker_count(wanted: int | str) -> int:
         return wanted
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(min(cores, psutil.virtual_memory().available // HOST_BYTES, 16), 1)
+
+
+def compilers_that_fit(wanted: int | str, facts: Tree, size: float | None) -> int:
+    """How many processes may each hold a case's tensors, of `size` bytes, on the device that `facts` describes."""
+    if facts.get("exclusive"):
+        return 0
+    room = GPU_SHARE * facts.get("gpu_bytes", psutil.virtual_memory().available)
+    each = CONTEXT_BYTES * (facts["device"] == "cuda") + INPUT_COPIES * (size or 1)
+    return min(worker_count(wanted), int(room // each))
 
 
 def compiles_ahead(backend: Tree) -> bool:

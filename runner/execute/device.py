@@ -7,12 +7,13 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from runner.errors import RunError
+from runner.errors import RunError, UsageError
 from runner.execute.isolation import Isolation
 from runner.execute.support import choose_timer, is_interpreted, why_unsupported
 from runner.plan.case import Case
 from runner.plan.trees import Tree
 from runner.records import provenance
+from runner.records.winners import device_name
 
 PROBE_TIMEOUT = 300
 HARDWARE = ("device", "gpu", "driver", "cpu", "threads", "python", "torch")
@@ -40,7 +41,7 @@ class Device:
         self._dtypes: set[str] = set()
 
     def examine(self, cases: Sequence[Case], ceilings: bool = True) -> None:
-        """Look at the devices that the cases ask for, measure their ceilings, and refuse a timer that they lack."""
+        """Look at the devices that the cases ask for, measure their ceilings, and refuse what cannot run on them."""
         dtypes = {case.config["dtype"]["torch"] for case in cases if ceilings and case.config["timer"] != "none"}
         if not dtypes <= self._dtypes:
             self._dtypes, self._facts = self._dtypes | dtypes, {}
@@ -48,6 +49,16 @@ class Device:
             self._facts[name] = probe(self.isolation, name, sorted(self._dtypes))
         for case in cases:
             self.timer(case)
+            self.winner(case)
+
+    def winner(self, case: Case) -> Tree | None:
+        """The knobs that `tuned=DIR` has for the case on this device, if any."""
+        if not (winners := case.config.get("winners")):
+            return None
+        if (name := device_name(self.facts(case))) not in winners:
+            where = f"tuned={case.config['tuned']} was tuned on {' and '.join(winners)}, and this is {name}"
+            raise UsageError(f"{where}; tune again here")
+        return winners[name]
 
     def facts(self, case: Case) -> Tree:
         return self._facts[case.config["device"]]

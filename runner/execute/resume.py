@@ -34,6 +34,5 @@ def pending_cases(folder: Folder, cases: Sequence[Case], environment: Callable[[
         for record in read_records(folder.path)
         if (case := by_id.get(record["id"]))
     }
-    if outdated := {name for name in holds if not holds[name]}:
-        folder.supersede(outdated)
+    folder.supersede({name for name in holds if not holds[name]})
     return [case for case in cases if not holds.get(case.id)]

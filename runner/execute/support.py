@@ -71,6 +71,6 @@ def choose_timer(name: str, device: str, mode: str) -> str:
         return "cupti" if device == "cuda" else "wall"
     if device != "cuda" and name not in ("wall", "none"):
         raise UsageError(f"timer={name} needs a CUDA device; on a CPU, ask for timer=wall")
-    if name == "graph" and mode == "bwd":
-        raise UsageError("timer=graph cannot time mode=bwd; ask for timer=cupti")
+    if name in ("graph", "sustained") and mode == "bwd":
+        raise UsageError(f"timer={name} cannot time mode=bwd; ask for timer=cupti, or for mode=fwdbwd")
     return name

@@ -16,8 +16,9 @@ from runner.execute.isolation import Forked, Outcome, Task
 from runner.execute.records import measured_record
 from runner.execute.tasks import AHEAD, OPENING
 from runner.plan.case import Case
-from runner.plan.trees import Tree
+from runner.plan.trees import Tree, merge
 from runner.records.schema import Record
+from runner.records.winners import device_name, key_of
 
 SHARED_PHASES = (OPENING, "reference")  # nothing is timed or tuned in these, so others may go on compiling
 
@@ -58,10 +59,10 @@ class Worker:
         return measured_record(case, fields, self.device, self.site.origin)
 
     def _early(self, case: Case) -> list[Tree]:
-        if self.device.obstacle(case.config["backend"], case) or "task" in case.config:
+        if self.device.obstacle(case.config["backend"], case) or "space" in case.config:  # a space has its own workers
             return []
-        baselines = self._baselines.usable(case)[0][: self.device.timer(case) != "none"]
-        nodes = [case.config["backend"], *(node for node in baselines if node != case.config["backend"])]
+        own, baselines = self._backend(case), self._baselines.usable(case)[0][: self.device.timer(case) != "none"]
+        nodes = [own, *(node for node in baselines if node != own)]
         on_gpu = self.device.facts(case)["device"] == "cuda"
         return [node for node in nodes if compiles_ahead(node) or (on_gpu and node["requires"])]
 
@@ -71,9 +72,25 @@ class Worker:
         arguments = {"config": self._settled(case), "backends": backends, "job": self.site.job(case)}
         return self.isolation.start("ahead", arguments, case.config["timeout"], self._new_log(case))
 
+    def _backend(self, case: Case) -> Tree:
+        return merge(case.config["backend"], {"knobs": self.device.winner(case) or {}})
+
     def _settled(self, case: Case) -> Tree:
-        device, timer = self.device.facts(case)["device"], self.device.timer(case)
-        return case.config | {"device": device, "timer": timer, "baselines": self._baselines.usable(case)[0]}
+        """The config, with all that depends on the device."""
+        facts, baselines = self.device.facts(case), self._baselines.usable(case)[0]
+        config: Tree = case.config | {
+            "device": facts["device"],
+            "timer": self.device.timer(case),
+            "baselines": baselines,
+        }
+        if config.get("task") == "tune":
+            key = {"device": device_name(facts)} | key_of(case.head)
+            config["space"] = config["space"] | {
+                "facts": facts,
+                "environment": self.device.environment(case),
+                "key": key,
+            }
+        return config | {"backend": self._backend(case)}
 
     def _stem(self, case: Case) -> Path:
         return self.site.folder / "cases" / case.id
@@ -96,7 +113,7 @@ class Worker:
             if not ((is_short and self._ahead.abandon()) or self._baselines.take_blame(case, outcome)):
                 break
             early = None
-        for key in ("error_map", "trace"):
+        for key in ("error_map", "trace", "ncu_report"):
             if fields.get(key):
                 fields[key] = str(Path(fields[key]).relative_to(self.site.folder))
         if early:

@@ -10,7 +10,8 @@ from pathlib import Path
 from runner.present.progress import Progress
 from runner.present.summary import summarize
 from runner.records.folder import Folder, as_line, read_manifest, read_records, write_atomically
-from runner.records.schema import Record
+from runner.records.schema import Record, search_of
+from runner.records.winners import save_winners
 from runner.tracking.publisher import Publisher
 
 LAUNCHERS = ("slurm", "launcher")  # the phases of records that stand for lost ones
@@ -30,9 +31,23 @@ class Collector(contextlib.ExitStack):
     def add(self, record: Record) -> None:
         with self._adding:
             publisher = self.publisher  # before the record is stored, or it would find that one too
-            self.folder.append(record)
+            stored = self.store(record)
             self.progress.finish(record)
-            publisher.send(record)
+            for each in stored:
+                publisher.send(each)
+
+    def store(self, record: Record) -> list[Record]:
+        """A search's record comes after those of its candidates, which replace any from an earlier run of it."""
+        stored = [*record.pop("candidates", ()), record]
+        if record["task"] == "tune":
+            self.folder.supersede(
+                {old["id"] for old in read_records(self.folder.path) if search_of(old) == record["id"]}
+            )
+        for each in stored:
+            self.folder.append(each)
+        if record["task"] == "tune":
+            save_winners(self.folder.path)
+        return stored
 
     def finish(self, ids: Collection[str], remarks: Iterable[str] = ()) -> int:
         """Wait for W&B, and print the table of these cases. Gives the exit code."""
@@ -79,7 +94,6 @@ class Inbox:
             return phase in LAUNCHERS and finished != record["finished"]
 
         records = list(filter(is_due, (self.read(name) for name in order if name in fresh)))
-        if replaced := {record["id"] for record in records} & stored.keys():
-            folder.supersede(replaced)
+        folder.supersede({record["id"] for record in records} & stored.keys())
         self._taken |= fresh
         return records

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
@@ -23,10 +23,13 @@ from runner.plan.expand import Plan
 from runner.plan.trees import Tree, plain
 from runner.present.progress import Progress
 from runner.present.summary import summarize
+from runner.present.tuning import print_unfinished
 from runner.records import provenance
 from runner.records.folder import Folder, read_records, write_atomically
 from runner.records.schema import blank, title
+from runner.records.winners import save_winners
 from runner.tracking.account import check_settings
+from runner.tuning.journal import best_so_far
 
 CURRENT: ContextVar["Sweep"] = ContextVar("sweep")
 CASE_ID = "hydra.job.id="  # the last override of a planned job
@@ -120,7 +123,8 @@ class Sweep(contextlib.ExitStack):
     def show(self, cases: list[Case], phase: str) -> None:
         names = list(dict.fromkeys(f"{case.head['kernel']} {case.head['backend']}" for case in cases))
         subject = title(blank() | cases[0].head) if len(cases) == 1 else ", ".join(names[:4]) + ", …" * (len(names) > 4)
-        self.progress.show(f"{subject}: {'compiling' if phase == 'setup' else phase}", is_long=phase == "compiling")
+        is_long = phase == "compiling" or cases[0].head.get("task") == "tune"
+        self.progress.show(f"{subject}: {'compiling' if phase == 'setup' else phase}", is_long)
 
     def run(self, launch: Callable[[], None]) -> int:
         """Gives the exit code."""
@@ -135,6 +139,7 @@ class Sweep(contextlib.ExitStack):
                 folder = self.collector.folder.path
                 self.close()
                 summarize(folder, self.cases)
+                _keep_best_so_far(folder, self.cases.values())
                 print(f"Interrupted. To go on, add resume=true {out_word(folder)}", file=sys.stderr)
             raise
         remarks = [f"{self._kept} kept from before, {len(self._launched) - self._kept} run now"] * bool(self._kept)
@@ -142,6 +147,15 @@ class Sweep(contextlib.ExitStack):
         if impl := next((case for case in unchecked if case.head["impl"]), None):
             remarks.append(f"One shape shows little. For the operator's edges: {_check_command(impl)}")
         return self.collector.finish(self.cases, remarks)
+
+
+def _keep_best_so_far(folder: Path, cases: Iterable[Case]) -> None:
+    """Of the searches that were under way."""
+    finished = {record["id"] for record in read_records(folder)}
+    searches = (case for case in cases if case.head.get("task") == "tune" and case.id not in finished)
+    if entries := [entry for case in searches if (entry := best_so_far(folder / "cases" / case.id))]:
+        save_winners(folder, entries)
+        print_unfinished(folder, entries)
 
 
 def out_word(folder: Path) -> str:

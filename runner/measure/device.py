@@ -63,7 +63,7 @@ def describe(device: torch.device) -> dict[str, Any]:
         "driver": None,
         "cuda": torch.version.cuda,
         "hip": torch.version.hip,
-        "nvcc": _nvcc(),
+        "nvcc": toolkit_program("nvcc"),
         "cudnn": None,
         "cpu": _cpu_name(),
         "threads": torch.get_num_threads(),
@@ -75,7 +75,7 @@ def describe(device: torch.device) -> dict[str, Any]:
         card = torch.cuda.get_device_properties(device)
         facts |= {"gpu": card.name, "sm": 10 * card.major + card.minor, "gpu_uuid": str(card.uuid)}
         facts["cudnn"] = torch.backends.cudnn.version()
-        facts["gpu_bytes"] = card.total_memory
+        facts |= {"gpu_bytes": card.total_memory, "sms": card.multi_processor_count}
         if handles := nvml_handles(device):
             facts |= {"driver": pynvml.nvmlSystemGetDriverVersion(), "exclusive": is_exclusive(handles.card)}
     return facts
@@ -94,9 +94,10 @@ def _read(path: str) -> str:
         return ""
 
 
-def _nvcc() -> str | None:
-    homes = [f"{home}/bin" for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
-    return shutil.which("nvcc", path=os.pathsep.join([*homes, os.environ.get("PATH", ""), "/usr/local/cuda/bin"]))
+def toolkit_program(name: str) -> str | None:
+    """The path of one of the CUDA toolkit's programs."""
+    homes = [f"{home}/bin" for variable in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(variable))]
+    return shutil.which(name, path=os.pathsep.join([*homes, os.environ.get("PATH", ""), "/usr/local/cuda/bin"]))
 
 
 def _cpu_name() -> str:
@@ -111,6 +112,16 @@ def free_bytes(device: torch.device) -> int:
     free = int(found[1]) * 1024 if found else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     container = _read("/sys/fs/cgroup/memory.max").strip()
     return min(free, int(container)) if container.isdigit() else free
+
+
+def is_sound(device: torch.device) -> bool:
+    """After a fault on the device, a process can do no more there."""
+    try:
+        if device.type == "cuda" and torch.cuda.is_initialized():
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return False
+    return True
 
 
 def cap_host_memory() -> None:

@@ -22,6 +22,11 @@ from runner.records.provenance import loaded_sources
 from runner.timing.telemetry import Telemetry
 
 COPIES = 3  # of every input: one for each draw, and the buffer that the function sees
+JOBS = {  # by the case's task
+    "check": "runner.edges.job:check_case",
+    "tune": "runner.tuning.job:tune_case",
+    "profile": "runner.profiling.job:profile_case",
+}
 
 
 def enter(job: DictConfig | None) -> float:
@@ -52,15 +57,18 @@ def run_case(
     def begin(phase: str) -> None:
         Telemetry.paused_processes = announce(phase) or 0
 
-    run: Callable[..., dict[str, Any]] = measure_case
-    if config.get("task") == "check":
-        run = pkgutil.resolve_name("runner.edges.job:check_case")
+    run = pkgutil.resolve_name(JOBS[config["task"]]) if "task" in config else measure_case
     fields = run(config, size, stem, begin, isolated)
     return fields | {"sources": loaded_sources(started) | fields.get("sources", {})}
 
 
 def measure_case(
-    config: Tree, size: float | None, stem: str, announce: Callable[[str], None], isolated: bool = True
+    config: Tree,
+    size: float | None,
+    stem: str,
+    announce: Callable[[str], None],
+    isolated: bool = True,
+    run: Callable[[Trial], dict[str, Any]] = Trial.run,
 ) -> dict[str, Any]:
     """`config` has its device and timer settled and only baselines that can run here. Files are named STEM.*"""
     trial = None
@@ -79,7 +87,7 @@ def measure_case(
         trial = trial_of(config, device, stem, announce)
         trial.fields["seconds"]["start"] = time.perf_counter() - started
         trial.log = partial(_log_baseline, trial)
-        return trial.run()
+        return run(trial)
     except Exception as error:
         if not isolated and verdict(error, trial.phase if trial else "")[0] == "error":
             raise  # for pdb

@@ -5,12 +5,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runner.checking.subject import Subject
+from runner.checking.workload import Workload
 from runner.measure.spec import Wrong
 from runner.measure.trial import Trial, measuring
 from runner.timing.latency import Stopwatch
 
 
-def run_together(trials: Sequence[Trial], recorded: type[Exception]) -> list[dict[str, Any]]:
+def run_together(
+    trials: Sequence[Trial], recorded: type[Exception], workload: Workload | None = None
+) -> list[dict[str, Any]]:
     """The measured fields of each trial. They must differ in their backends alone.
 
     A candidate's exception of the type `recorded` becomes its verdict, and the rest go on. Any other is raised, as is
@@ -29,7 +32,7 @@ def run_together(trials: Sequence[Trial], recorded: type[Exception]) -> list[dic
         return [trial for trial in trials if trial not in failures]
 
     with measuring():
-        workload = trials[0].solve()
+        workload = workload or trials[0].solve()
         for trial in trials:
             with at_the_risk_of(trial):
                 trial.check(workload)

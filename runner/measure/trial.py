@@ -32,6 +32,8 @@ def verdict(error: Exception, phase: str) -> tuple[str, str]:
         return "wrong", str(error)
     if isinstance(error, NotImplementedError) and phase in ("setup", "reference"):
         return "unsupported", one_line(error).removeprefix("NotImplementedError: ")
+    if type(error).__name__ == "OutOfResources" and phase == "setup":  # Triton's word for a config that does not fit
+        return "unsupported", one_line(error)
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in OUT_OF_MEMORY):
         return "oom", one_line(error)
     return "error", str(error) if isinstance(error, MeasurementError) else one_line(error)
@@ -57,27 +59,35 @@ class Trial:
         """The record's measured fields. An exception is left to the caller, who can hand it to `failed`."""
         with measuring():
             self.check(self.solve())
-            baseline = None
-            if self.conditions.timer != "none":
-                baseline = self.find_baseline()
-                with self.in_phase("instruments"):
-                    stopwatch = Stopwatch(self.conditions)
-                with self.in_phase("timing"):
-                    self.fields |= stopwatch.measure([self.subject], baseline)[0]
-            self.finish(baseline)
+            self.measure()
         return self.passed()
+
+    def measure(self) -> None:
+        """All that follows the checks."""
+        baseline = None
+        if self.conditions.timer != "none":
+            baseline = self.find_baseline()
+            with self.in_phase("instruments"):
+                stopwatch = Stopwatch(self.conditions)
+            with self.in_phase("timing"):
+                self.fields |= stopwatch.measure([self.subject], baseline)[0]
+        self.finish(baseline)
 
     def solve(self) -> Workload:
         """Draw the inputs and ask the oracle, before the backend is imported."""
         with self.in_phase("reference"):
             return Workload(self.operator, self.conditions, self.backend)
 
-    def check(self, workload: Workload) -> None:
+    def set_up(self, workload: Workload) -> Subject:
         self.subject = subject = Subject(self.backend, workload)
         with self.in_phase("setup"):
             if self.conditions.backward and self.backend.adapt_inputs:
                 raise NotImplementedError("has an input adapter, so its gradients have another layout")
             subject.set_up()
+        return subject
+
+    def check(self, workload: Workload) -> None:
+        subject = self.set_up(workload)
         with self.in_phase("check"):
             subject.check_thoroughly()
             subject.probe()
@@ -191,6 +201,7 @@ class Trial:
 TIMED = (
     *("latency_us", "latency_low", "latency_high", "wall_us", "samples", "peak_mib", "saved_mib"),
     *("baseline", "baseline_latency_us", "baseline_wall_us", "speedup", "speedup_low", "speedup_high"),
+    *("host_us", "clock_mhz", "power_w", "energy_mj", "baseline_energy_mj"),
 )
 
 

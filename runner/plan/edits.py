@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from runner.errors import UsageError, suggestion
@@ -22,10 +22,13 @@ class Choice:
     tree: Tree  # to merge into the node
     values: Tree  # by full key
     overrides: list[str]  # to put on a command line
+    swept: dict[str, list[Any]] = field(default_factory=dict)  # the knobs whose values are left to a search
 
 
 class Edits:
-    def __init__(self, axes: dict[str, Axis]) -> None:
+    def __init__(self, axes: dict[str, Axis], searches: bool = False) -> None:
+        """With `searches`, the swept knobs of a backend make no cases. They are the space of one."""
+        self.searches = searches
         self.axes = [axis for key, axis in axes.items() if key.split(".")[0] in GROUPS and "." in key]
         self.used: set[str] = set()
         self.seen: dict[str, None] = {}
@@ -48,18 +51,24 @@ class Edits:
             if not axis.deletes or path in passed
         ]
 
+    def _is_searched(self, axis: Axis, path: str) -> bool:
+        return self.searches and axis.swept and axis.key.startswith("backend.") and path.startswith("knobs.")
+
     def count(self, group: str, node: Tree) -> int:
-        return math.prod(len(axis.values) for axis, _ in self._applying(group, node))
+        return math.prod(len(pair[0].values) for pair in self._applying(group, node) if not self._is_searched(*pair))
 
     def choices(self, group: str, node: Tree) -> Iterator[Choice]:
         """Every combination of the axes that apply to `node`."""
-        found = self._applying(group, node)
+        applying = self._applying(group, node)
+        found = [pair for pair in applying if not self._is_searched(*pair)]
+        swept = {path.removeprefix("knobs."): axis.values for axis, path in applying if self._is_searched(axis, path)}
         for values in itertools.product(*(axis.values for axis, _ in found)):
             chosen: list[tuple[tuple[Axis, str], Any]] = list(zip(found, values, strict=True))
             yield Choice(
                 tree=merge(*(nest(path, value) for (_, path), value in chosen)),
                 values={f"{group}.{path}": value for (_, path), value in chosen},
                 overrides=[f"{'+' * axis.adds}{axis.key}={spell(value)}" for (axis, _), value in chosen],
+                swept=swept,
             )
 
     def refuse_unused(self, has_impl: bool) -> None:

@@ -18,6 +18,7 @@ from runner.plan.problems import problem_kernels
 from runner.plan.replays import ReplayedKernel
 from runner.plan.resolve import Pick, resolve_case
 from runner.plan.trees import Tree, leaves, merge, nest
+from runner.plan.tuning import knobs_to_search, tuning_settings, with_winners
 from runner.records.captured import read_capture
 
 SOURCES = ("impl", "problem", "inputs")  # paths that choose the backends, the kernels and the shapes
@@ -33,7 +34,7 @@ class Plan:
 
 
 def expand(catalog: Catalog, axes: dict[str, Axis], task: str = "measure") -> Plan:
-    """`task` is what is done with each case: `measure`, or `check` over the operator's edges."""
+    """`task` is what is done with each case: `measure`, or the command `check`, `tune` or `profile`."""
     parts = read_parts(catalog, axes)
     expansions = [_Expansion(catalog, part.axes, task) for part in parts]
     refuse_too_many(sum(expansion.count() for expansion in expansions), "this command")
@@ -41,16 +42,20 @@ def expand(catalog: Catalog, axes: dict[str, Axis], task: str = "measure") -> Pl
     groups = itertools.count()
     planned = [(part, expansion.cases(kernels, groups)) for part, expansion in zip(parts, expansions, strict=True)]
     cases = {case.id: case for _, found in planned for case in found}
-    if not cases:
+    if not cases and not any(expansion.untunable for expansion in expansions):
         raise UsageError("no case: these kernels, shapes, dtypes and backends have no combination that applies")
     used = set().union(*(expansion.edits.used for expansion in expansions))
     for expansion in expansions:
         expansion.edits.used |= used
         expansion.edits.refuse_unused(bool(expansion.impls))
+    if not cases:
+        names = ", ".join(dict.fromkeys(name for expansion in expansions for name in expansion.untunable))
+        sweep = f"{'+' * bool(expansions[0].impls)}backend.NAME=1,2,4"
+        raise UsageError(f"nothing to tune: the space of {names} is empty; sweep a knob, as in {sweep}")
     wide = [axis for axis in expansions[0].settings if axis.key.split(".")[0] in SWEEP_WIDE]
     chosen = merge(catalog.defaults, *(nest(axis.key, schema.setting(axis.key, axis.values[0])) for axis in wide))
     catalog.notices[:] = dict.fromkeys(catalog.notices)
-    return Plan(list(cases.values()), {key: chosen[key] for key in SWEEP_WIDE}, breakdown(axes, planned))
+    return Plan(with_winners([*cases.values()]), {key: chosen[key] for key in SWEEP_WIDE}, breakdown(axes, planned))
 
 
 class _Expansion:
@@ -58,7 +63,7 @@ class _Expansion:
 
     def __init__(self, catalog: Catalog, axes: dict[str, Axis], task: str) -> None:
         self.catalog, self.task = catalog, task
-        self.edits = Edits(axes)
+        self.edits = Edits(axes, searches=task == "tune")
         self.axes = {key: axis for key, axis in axes.items() if not axis.deletes}
         if interval := next((key for key, axis in axes.items() if axis.continuous), None):
             raise UsageError(f"{interval}: interval() has no end of values; use range(), or hydra/sweeper=optuna")
@@ -66,6 +71,7 @@ class _Expansion:
         self.case_settings = [axis for axis in self.settings if axis.key.split(".")[0] not in (*SWEEP_WIDE, *SOURCES)]
         self.impls = self._paths("impl")
         self.kernels = self._kernels()
+        self.untunable: list[str] = []  # the backends that `tune` passes over
         self._check_settings([axis for key, axis in axes.items() if key.split(".")[0] not in GROUPS])
 
     def count(self) -> int:
@@ -203,16 +209,38 @@ class _Expansion:
             settings = merge(usual, *(nest(key, value) for key, value in chosen.items()))
             wanted = kernel.config["baselines"] if settings["baseline"] == "auto" else [settings["baseline"]]
             settings["baselines"] = [peers[name] for name in wanted if name in peers]
+            self._refuse_misplaced(settings)
             if self.task == "check":
                 space = self._space(kernel, choice) | {"budget": settings["budget"] or CHECK_SECONDS / len(dtypes)}
                 settings |= {"task": "check", "timer": "none", "baselines": [], "space": space}
-            elif settings["budget"] is not None:
-                raise UsageError("budget is for `python -m runner check`; a sweep has sampling.budget_s and timeout")
+            elif self.task == "profile":  # the backends are shown side by side, so a baseline is there only if named
+                settings |= {"task": "profile"} | ({"baselines": []} if settings["baseline"] == "auto" else {})
             typed = list(zip(axes, values, strict=True))
             group = next(groups)
             for backend in backends:
                 picks = dict(zip(GROUPS, (own, shape, dtype, backend, recipe), strict=True))
-                yield resolve_case(kernel, picks, settings, typed, group, is_impl=backend.name in self.impls)
+                if its := self._for_tuning(backend, settings) if self.task == "tune" else settings:
+                    yield resolve_case(kernel, picks, its, typed, group, is_impl=backend.name in self.impls)
+
+    def _refuse_misplaced(self, settings: Tree) -> None:
+        if settings["budget"] is not None and self.task not in ("check", "tune"):
+            raise UsageError("budget is for the commands check and tune; a sweep has sampling.budget_s and timeout")
+        if settings["tuned"] and self.task in ("check", "tune"):
+            raise UsageError(f"{self.task} does not take tuned=; give it the knobs themselves, as in backend.NAME=4")
+        if self.task == "tune" and settings["baseline"] != "auto":
+            raise UsageError("tune compares with the backend's own defaults; for a baseline, sweep with tuned=DIR")
+        if self.task == "profile" and settings["timer"] == "none":
+            raise UsageError("profile explains the latency, so it cannot have timer=none")
+
+    def _for_tuning(self, backend: Pick, settings: Tree) -> Tree | None:
+        """The settings of its search, or None if it has nothing to search."""
+        if not (knobs := knobs_to_search(backend.node, backend.choice)):
+            self.untunable.append(backend.name)
+            if "backend" in self.axes:
+                self.catalog.notices.append(f"backend={backend.name} is dropped: it has no knob to tune")
+            return None
+        workers = self.axes.get("compile_workers", Axis("", [self.catalog.defaults["compile_workers"]])).values[0]
+        return tuning_settings(settings, knobs, workers)
 
     def _space(self, kernel: Kernel, choice: Choice) -> Tree:
         """What `check` may vary: whatever the command has not fixed."""

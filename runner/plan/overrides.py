@@ -15,7 +15,7 @@ from runner.plan.catalog import GROUPS
 
 MAX_CASES = 100_000
 PATHS = ("out",)  # keys whose values need no quotes, whatever characters they hold
-LISTS_OF_PATHS = ("impl", "problem", "inputs")  # the same, but for a comma
+LISTS_OF_PATHS = ("impl", "problem", "inputs", "tuned")  # the same, but for a comma
 
 
 @dataclass(frozen=True)

@@ -58,9 +58,10 @@ def resolve_case(
     impl = config["backend"]["_target_"] if is_impl else None
     overrides = _overrides(kernel, picks, chosen, impl)
     words = [*overrides, *_search_words(kernel.catalog)]
-    if task:
+    if "space" in config:
         plain_run = ["python", "-m", "runner", *(word for word in words if not word.startswith("budget="))]
         config["space"] = config["space"] | {"command": plain_run}
+        words = with_knobs(words, config["backend"], picks["backend"].choice.swept)
     head |= described | {
         "options": options,
         "knobs": {key: value for key, value in config["backend"]["knobs"].items() if value is not None},
@@ -68,6 +69,16 @@ def resolve_case(
         "command": shlex.join(["python", "-m", "runner", *task, *words]),
     }
     return Case(name, group, config, head, overrides=overrides)
+
+
+def with_knobs(words: list[str], backend: Tree, knobs: dict[str, list[Any]]) -> list[str]:
+    """A command's words, with those values for each of the knobs."""
+    added = [
+        f"{'+' * (name not in backend['knobs'])}backend.{name}={','.join(map(spell, values))}"
+        for name, values in knobs.items()
+    ]
+    place = words.index("--config-dir") if "--config-dir" in words else len(words)
+    return [*words[:place], *added, *words[place:]]
 
 
 def _overrides(kernel: Kernel, picks: dict[str, Pick], chosen: list[tuple[Axis, Any]], impl: str | None) -> list[str]:

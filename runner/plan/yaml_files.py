@@ -108,6 +108,10 @@ def _parse(path: Path, text: str) -> Tree:
         raise UsageError(f"{path}: nested more than {MAX_DEPTH} deep") from None
 
 
+def read_yaml(path: Path) -> Tree:
+    return _parse(path, _read(path))
+
+
 class SavedYaml(ConfigSource):
     @staticmethod
     def scheme() -> str:

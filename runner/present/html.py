@@ -10,7 +10,7 @@ from plotly.offline import get_plotlyjs
 from runner.present.page_data import Sweep, page_data
 
 PAGE = Path(__file__).parent / "page"
-SCRIPTS = "common details rows breakdown overview charts scaling roofline trust table main"
+SCRIPTS = "common details rows breakdown overview charts scaling tuning launches roofline trust table main"
 
 
 def as_html(sweeps: Sequence[Sweep]) -> str:

@@ -60,6 +60,16 @@ def short_names(backends: Iterable[str]) -> dict[str, str]:
     return short
 
 
+def launch_name(name: str) -> str:
+    """A C++ kernel's name without its type, namespaces and parameters. torch's own are told apart by their functors."""
+    if not name.startswith("void ") and "<" not in name:
+        return name.partition("(")[0].strip() if name.endswith(")") and not name.startswith("Mem") else name
+    name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+    function = re.split(r"[<(]", name)[0].rpartition("::")[2]
+    functor = re.search(r"\w*Functor\w*|\w+(?=_kernel_cuda|_kernel_impl\()|\w+Ops", name.partition("<")[2])
+    return f"{functor[0]} ({function})" if functor and name.startswith("at::") else function
+
+
 def case_words(record: Record) -> Words:
     """What sets a case's inputs apart. The baseline is left out, because it is named beside the speed-up."""
     words = {key: record[key] for key in ("shape", "dtype", "mode", "recipe")}

@@ -63,6 +63,13 @@ def edges(record: Record) -> str:
     return "edges: " * bool(counts) + ", ".join(f"{count} {status}" for status, count in counts.most_common())
 
 
+def load(record: Record) -> str:
+    """What timer=sustained read from NVML."""
+    units = {"clock_mhz": "MHz", "power_w": "W", "energy_mj": "mJ a call", "baseline_energy_mj": "mJ for the baseline"}
+    keys = [key for key in units if record[key] and not (key == "baseline_energy_mj" and is_baseline(record))]
+    return ", ".join(f"{digits(record[key])} {units[key]}" for key in keys)
+
+
 def _spelled(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{name} {_spelled(item)}" for name, item in value.items() if item is not None)

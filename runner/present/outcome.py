@@ -25,6 +25,8 @@ def why_no_speedup(record: Record) -> str:
         return f"{record['status']}: {record['reason']}" if record["reason"] else record["status"]
     if not record["latency_us"]:
         return f"not timed; {edges(record)}".rstrip("; ")
+    if record["task"] == "candidate":
+        return "a candidate that was timed briefly, and by itself"
     if notes := [note for note in record["notes"] if note.startswith("baseline ")]:
         return "; ".join(notes)
     if "baseline=none" in (record["command"] or "").split():

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.present import evidence, numbers
+from runner.present import evidence, numbers, profiles, tuning
 from runner.present.breakdown import breakdowns
 from runner.present.flags import FLAGS, WARNINGS
-from runner.present.labels import Label, joined, label, reading_order, short_names, word
+from runner.present.labels import Label, joined, label, launch_name, reading_order, short_names, word
 from runner.present.outcome import outcome, why_no_speedup
 from runner.present.scores import score_lines
 from runner.present.text import printable
 from runner.records.folder import RESULTS, read_manifest
-from runner.records.schema import FINE, Record, title
+from runner.records.schema import FINE, Record, search_of, title
 
 MOST_EVIDENCE = 300  # failed cases whose log and error map the page holds
 # These change from case to case, so they belong to a case's details, not to its machine.
@@ -42,6 +42,17 @@ def _sweep_names(sweeps: Sequence[Sweep]) -> list[str]:
     return names
 
 
+def _launch(launch: dict[str, Any]) -> dict[str, Any]:
+    start, time = (launch.get(key) or 0 for key in ("start_us", "us"))
+    facts = [numbers.duration(time), *map(" ".join, (profiles.cells(launch) | profiles.counter_cells(launch)).items())]
+    return {"name": launch_name(launch.get("name") or ""), "start": start, "us": time, "facts": "; ".join(facts)}
+
+
+def _tuning(record: Record) -> dict[str, Any]:
+    found = {key: record["tuning"].get(key) for key in ("space", "winner")}
+    return found | {"id": record["id"], "verdict": tuning.verdict(record), "effort": tuning.effort(record)}
+
+
 def _case(record: Record, names: Label, show: Sequence[str]) -> dict[str, Any]:
     result, env, wall, theirs = outcome(record), record["env"], record["wall_us"], record["baseline_wall_us"]
     flags = record["flags"] * (record["status"] != "unsupported")
@@ -56,6 +67,9 @@ def _case(record: Record, names: Label, show: Sequence[str]) -> dict[str, Any]:
         "latency, 95%": " to ".join(filter(None, (numbers.duration(record[f"latency_{x}"]) for x in ("low", "high")))),
         "samples": record["samples"],
         "wall time": numbers.duration(wall),
+        "host time": numbers.duration(record["host_us"]),
+        "diagnosis": record["diagnosis"],
+        "under load": numbers.load(record),
         "baseline's latency": numbers.duration(record["baseline_latency_us"]),
         "baseline's wall time": numbers.duration(theirs),
         "set-up": numbers.duration(record["setup_s"] and 1e6 * record["setup_s"]),
@@ -66,6 +80,7 @@ def _case(record: Record, names: Label, show: Sequence[str]) -> dict[str, Any]:
         "readings": {key: env[key] for key in READINGS if key in env},
         "file": record["impl"] or record["problem"],
         "log": record["log"],
+        "Nsight Compute": record["ncu_report"],
         "sweep": record["sweep"],
     }
     return (
@@ -81,8 +96,14 @@ def _case(record: Record, names: Label, show: Sequence[str]) -> dict[str, Any]:
             "flags": flags,
             "settings": record["dims"] | varied | {key: record[key] for key in ("dtype", "mode", "recipe", "seed")},
             "facts": facts,
+            "launches": list(map(_launch, record["launches"])),
+            "search": search_of(record),
+            "tuning": _tuning(record) if record["tuning"].get("space") else None,
             "text": {
                 "latency_us": numbers.duration(record["latency_us"]),
+                "span": numbers.duration(
+                    max((x["start"] + x["us"] for x in map(_launch, record["launches"])), default=None)
+                ),
                 "interval": numbers.spread(record, "latency_us", "latency_high"),
                 "speedup": numbers.speedup(record),
                 "tflops": numbers.digits(record["tflops"]) if record["tflops"] else "",

@@ -85,7 +85,7 @@ class Row:
             () if status == "unsupported" else tuple(record["flags"]),
             tuple(_remarks(record, folder)),
             device if env.get("torch") else "",
-            "; ".join(filter(None, [numbers.edges(record), numbers.extras(record, show)])),
+            "; ".join(filter(None, [numbers.edges(record), numbers.load(record), numbers.extras(record, show)])),
         )
 
     @property

@@ -170,6 +170,8 @@ class Folder:
 
     def supersede(self, ids: set[str]) -> None:
         """These cases' records move to superseded.jsonl, so results.jsonl keeps one line for each case."""
+        if not ids:
+            return
         with self._storing():
             attic = self.path / "superseded.jsonl"
             outdated = [as_line(record) for record in read_records(self.results) if record["id"] in ids]

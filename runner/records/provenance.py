@@ -13,7 +13,7 @@ from typing import Any
 
 PACKAGE = Path(__file__).parents[1]
 INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
-MEASURING = ("measure", "checking", "timing", "edges")
+MEASURING = ("measure", "checking", "timing", "edges", "tuning", "profiling")
 NATIVE = (".cu", ".cuh", ".cpp", ".cc", ".h", ".hpp")
 NOTABLE = re.compile(
     r"kernel_runner|triton|tilelang|mamba_ssm|flash.*|nvidia_cutlass_dsl|fastvideo_kernel|quack_kernels"

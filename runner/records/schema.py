@@ -13,6 +13,7 @@ METRICS = (
     *("latency_us", "latency_low", "latency_high", "wall_us", "samples"),
     *("baseline_latency_us", "baseline_wall_us", "speedup", "speedup_low", "speedup_high", "peak_mib", "saved_mib"),
     *("max_abs", "max_rel", "rel_l2", "cosine", "tflops", "gbps", "roofline", "setup_s", "baseline_setup_s"),
+    *("host_us", "clock_mhz", "power_w", "energy_mj", "baseline_energy_mj"),
 )
 NAMES = ("kernel", "shape", "dtype", "backend", "mode", "recipe")
 
@@ -23,9 +24,9 @@ def blank() -> Record:
         **dict.fromkeys(("id", *NAMES, "seed", "impl", "problem", "count", "task")),
         **{key: {} for key in ("dims", "options", "knobs", "variant")},
         **dict.fromkeys(("status", "reason", "phase", "baseline", *METRICS, "gradcheck", "wrong")),
-        **{key: {} for key in ("outputs", "sensitivity", "metrics", "seconds", "env", "fingerprint")},
-        **{key: [] for key in ("flags", "notes", "untimed", "edges")},
-        **dict.fromkeys(("command", "log", "error_map", "trace", "sweep", "finished")),
+        **{key: {} for key in ("outputs", "sensitivity", "metrics", "seconds", "env", "fingerprint", "tuning")},
+        **{key: [] for key in ("flags", "notes", "untimed", "edges", "launches")},
+        **dict.fromkeys(("command", "log", "error_map", "trace", "ncu_report", "diagnosis", "sweep", "finished")),
     }
 
 
@@ -43,6 +44,11 @@ def new_record(*parts: Record) -> Record:
     for part in parts:
         record |= part
     return _without_nan(record)
+
+
+def search_of(record: Record) -> str | None:
+    """For a candidate of `tune`, the id of the case whose search tried it."""
+    return (record["id"] or "").rpartition("-")[0] if record["task"] == "candidate" else None
 
 
 def variant_words(record: Record) -> list[str]:

@@ -13,7 +13,7 @@ LARGEST = 1e308
 
 RECORD = {
     **dict.fromkeys(("id", *NAMES, "impl", "problem", "status", "reason", "phase", "baseline"), str),
-    **dict.fromkeys(("command", "log", "error_map", "trace", "sweep", "finished"), str),
+    **dict.fromkeys(("command", "log", "error_map", "trace", "ncu_report", "diagnosis", "sweep", "finished"), str),
     **dict.fromkeys(METRICS, SIZE),
     **dict.fromkeys(("saved_mib", "peak_mib", "cosine"), float),
     **{key: {} for key in ("dims", "options", "knobs", "variant", "metrics", "seconds")},
@@ -21,6 +21,11 @@ RECORD = {
     "seed": int,
     "count": SIZE,
     "edges": [dict.fromkeys(("name", "status", "reason", "command"), str)],
+    "launches": [
+        dict.fromkeys(("us", "start_us", "registers", "shared_bytes", "local_bytes", "occupancy", "waves"), SIZE)
+        | {"name": str, "limiter": str, "grid": [int], "block": [int], "counters": {"stalls": {str: SIZE}, str: SIZE}}
+    ],
+    "tuning": {"space": {str: [object]}, "size": SIZE, "seconds": SIZE, "statuses": {str: SIZE}, "key": {str: str}},
     "outputs": {str: dict.fromkeys(("rel_l2", "max_rel"), float)},
     "fingerprint": {"sources": {}},
     "env": dict.fromkeys(("gpu", "cpu", "torch", "timer", "commit"), str)
@@ -44,7 +49,7 @@ def mismatch(value: Any, kind: Any, name: str = "") -> str | None:
                 return found
         return None
     if isinstance(kind, list) and isinstance(value, list):
-        if None in value:
+        if None in value and kind[0] is not object:
             return f"{name} must not hold null"
         return next(filter(None, (mismatch(item, kind[0], f"{name}[{i}]") for i, item in enumerate(value))), None)
     if isinstance(kind, dict | list):

@@ -9,8 +9,10 @@ from runner.checking.subject import Subject
 from runner.measure.spec import Conditions, Wrong
 from runner.timing import statistics, telemetry
 from runner.timing.sampling import Sampler
-from runner.timing.timers import TIMERS, L2Flush, Wall
+from runner.timing.sustained import Sustained
+from runner.timing.timers import Cupti, Events, Graph, L2Flush, Wall
 
+TIMERS = {"wall": Wall, "cupti": Cupti, "events": Events, "graph": Graph, "sustained": Sustained}
 WALL_SHARE = 0.1  # of the budget, where another timer gives the latency
 
 
@@ -42,16 +44,17 @@ class Stopwatch:
         flags = [*telemetry.flags(seen)] + ["unsettled"] * (not samples.settled)
         measured = []
         walls = [statistics.median(series) for series in (waits or samples).series]
-        for own, wall_us in zip(samples.series[: len(candidates)], walls, strict=False):
+        loads = [self.timer.load(subject) if isinstance(self.timer, Sustained) else {} for subject in subjects]
+        for own, wall_us, load in zip(samples.series[: len(candidates)], walls, loads, strict=False):
             latency = statistics.typical(own)
             fields: dict[str, Any] = {"latency_us": latency.value, "latency_low": latency.low}
-            fields |= {"latency_high": latency.high, "wall_us": wall_us, "samples": len(own), "env": seen}
+            fields |= {"latency_high": latency.high, "wall_us": wall_us, "samples": len(own), "env": seen} | load
             # Launching and waiting for any kernel takes some 10 µs, which is no fault of this one.
             fields["flags"] = flags + ["host_bound"] * (wall_us > 2 * latency.value + 10)
             if baseline:
                 place = subjects.index(baseline)
                 fields |= {"baseline": baseline.backend.name, "baseline_wall_us": walls[place]}
-                fields |= _speedup(own, samples.series[place])
+                fields |= _speedup(own, samples.series[place]) | {"baseline_energy_mj": loads[place].get("energy_mj")}
             measured.append(fields)
         return measured
 

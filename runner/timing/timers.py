@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import DeviceType
@@ -60,6 +60,23 @@ def busy_time(spans: Sequence[tuple[int, int]]) -> int:
     return total
 
 
+class Activity(NamedTuple):
+    """A kernel, a copy or a fill."""
+
+    start: int  # nanoseconds
+    end: int
+    name: str
+    details: dict[str, Any]
+
+
+def _activities(session: Any) -> list[Activity]:
+    return [
+        Activity(event.start_ns(), event.start_ns() + event.duration_ns(), event.name(), {})
+        for event in session.kineto_results.events()
+        if event.device_type() == DeviceType.CUDA and not event.is_user_annotation()
+    ]
+
+
 class Cupti(Wall):
     """The time that the device is busy: kernels, copies and fills on every stream, as CUPTI records them."""
 
@@ -75,22 +92,25 @@ class Cupti(Wall):
         return self.record([partial(subject.stage, index) for subject, index in turns])
 
     def record(self, stages: Sequence[Callable[[], Call]]) -> list[float]:
-        for _ in range(3):  # the profiler now and then drops records at the edges of its window
-            events = self._trace(stages)
-            marks = [place for place, (_, _, name) in enumerate(events) if self.MARKER in name]
-            if len(marks) == 2 * len(stages):
-                break
-        else:
-            raise MeasurementError(
-                f"CUPTI recorded {len(marks)} of {2 * len(stages)} markers (is another profiler attached?); {NO_CUPTI}"
-            )
-        windows = (events[first + 1 : last] for first, last in zip(marks[::2], marks[1::2], strict=True))
-        times = [busy_time([(start, end) for start, end, _ in window]) / 1e3 for window in windows]
+        times = [busy_time([(x.start, x.end) for x in window]) / 1e3 for window in self.windows(stages, _activities)]
         if not all(times):
             raise MeasurementError("a call ran nothing on the device; timer=wall would time its host work")
         return times
 
-    def _trace(self, stages: Sequence[Callable[[], Call]]) -> list[tuple[int, int, str]]:
+    def windows(
+        self, stages: Sequence[Callable[[], Call]], read: Callable[[Any], list[Activity]]
+    ) -> list[list[Activity]]:
+        """What the device did in each call, as `read` finds it in the profiler's session."""
+        for _ in range(3):  # the profiler now and then drops records at the edges of its window
+            events = sorted(read(self._session(stages)), key=lambda event: event.start)
+            marks = [place for place, event in enumerate(events) if self.MARKER in event.name]
+            if len(marks) == 2 * len(stages):
+                return [events[first + 1 : last] for first, last in zip(marks[::2], marks[1::2], strict=True)]
+        raise MeasurementError(
+            f"CUPTI recorded {len(marks)} of {2 * len(stages)} markers (is another profiler attached?); {NO_CUPTI}"
+        )
+
+    def _session(self, stages: Sequence[Callable[[], Call]]) -> Any:
         with contextlib.ExitStack() as stack:
             try:
                 session = stack.enter_context(profiled(use_device="cuda", use_cpu=False))
@@ -100,11 +120,7 @@ class Cupti(Wall):
             for stage in stages:
                 self._bracket(stage())
             time.sleep(0.002)
-        return sorted(
-            (event.start_ns(), event.start_ns() + event.duration_ns(), event.name())
-            for event in session.kineto_results.events()
-            if event.device_type() == DeviceType.CUDA and not event.is_user_annotation()
-        )
+        return session
 
     def _bracket(self, call: Call) -> None:
         self.flush_l2()
@@ -198,6 +214,3 @@ class Graph(Events):
             ) from error
         synchronize(self.device)
         return graph, result
-
-
-TIMERS = {"wall": Wall, "cupti": Cupti, "events": Events, "graph": Graph}

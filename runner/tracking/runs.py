@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from runner.present.flags import WARNINGS
 from runner.present.outcome import outcome
-from runner.records.schema import FINE, METRICS, NAMES, STATUSES, Record, title, variant_words
+from runner.records.schema import FINE, METRICS, NAMES, STATUSES, Record, search_of, title, variant_words
 
 COLUMNS = (*NAMES, "variant", "status", "reason", "flags", "baseline", *METRICS, "command")
 
@@ -25,6 +25,7 @@ class Run:
     failed: bool
     tags: list[str] = field(default_factory=list)
     rows: list[list[Any]] | None = None  # of the summary's Table
+    knobs: dict[str, list[list[Any]]] = field(default_factory=dict)  # for each that was tuned: value, latency and case
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,21 @@ def case_run(record: Record) -> Run:
     )
 
 
+def _latency_by_knob(records: Sequence[Record]) -> dict[str, list[list[Any]]]:
+    """A column of a Table has one type, so a knob's values are text unless all are numbers."""
+    spaces = {record["id"]: record["tuning"].get("space", {}) for record in records}
+    points = defaultdict(list)
+    for record in (record for record in records if record["latency_us"]):
+        for knob in spaces.get(search_of(record), ()):
+            points[knob].append([record["knobs"].get(knob), record["latency_us"], title(record)])
+    return {
+        knob: rows
+        if all(type(row[0]) in (int, float) for row in rows)
+        else [[json.dumps(x), *rest] for x, *rest in rows]
+        for knob, rows in points.items()
+    }
+
+
 def summary_run(records: Sequence[Record]) -> Run:
     sweep, env = str(records[0]["sweep"]), records[0]["env"]
     counts = Counter(name for record in records for name in (record["status"], outcome(record)))
@@ -127,4 +143,5 @@ def summary_run(records: Sequence[Record]) -> Run:
         metrics={"cases": len(records)} | {f"count/{name}": counts[name] for name in (*STATUSES, "win", "tie", "loss")},
         failed=False,
         rows=rows,
+        knobs=_latency_by_knob(records),
     )

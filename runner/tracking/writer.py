@@ -46,6 +46,17 @@ def _explain(text: str, to: Destination, patience: float) -> NotSent:
     return NotSent(text.strip().partition("\n")[0][:400])
 
 
+def _plot(knob: str, rows: list[list[Any]]) -> Any:
+    """Latency against a knob: every candidate for a number, and the fastest for each of any other values."""
+    import wandb
+
+    chart: Any = wandb.plot.scatter
+    if isinstance(rows[0][0], str):
+        chart, rows = wandb.plot.bar, list({row[0]: row for row in sorted(rows, key=lambda row: -row[1])}.values())
+    table = wandb.Table(columns=["value", "latency_us", "case"], data=rows)
+    return chart(table, "value", "latency_us", title=f"Latency, µs, against {knob}")
+
+
 class Writer:
     def __init__(self, parent: Connection) -> None:
         self.parent = parent
@@ -93,7 +104,9 @@ class Writer:
         try:
             if not logged:
                 table = {"results": wandb.Table(columns=run.rows[0], data=run.rows[1:])} if run.rows else {}
-                client.log(run.metrics | table)
+                client.log(
+                    run.metrics | table | {f"tuning/{knob}": _plot(knob, rows) for knob, rows in run.knobs.items()}
+                )
         finally:
             try:
                 client.finish(exit_code=int(run.failed))

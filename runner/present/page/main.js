@@ -33,7 +33,7 @@ function draw() {
     find("#filtered").replaceChildren(...(state.search || chosen.length ? [`The filters leave ${number(cases.length)} of ${counted(CASES.length, "case")}. `, clear] : []));
     find("main").classList.toggle("empty", !cases.length);
     document.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
-    for (const part of [drawWarnings, drawOverview, drawScaling, drawRoofline, drawTrust]) part(cases);
+    for (const part of [drawWarnings, drawOverview, drawTuning, drawLaunches, drawScaling, drawRoofline, drawTrust]) part(cases);
     drawKernels(cases, find("[name=measure]").value);
   }
   drawTable(view.cases, state);
@@ -45,6 +45,8 @@ for (const [key, label] of Object.entries(FILTERS)) {
   if (values.length > (key === "flag" ? 0 : 1) && values.length <= MOST_OPTIONS) find("#filters").append(element("select", { name: key, ariaLabel: label }, options));
 }
 for (const select of document.querySelectorAll("select[name]")) select.onchange = () => go({ [select.name]: select.value });
+if (!CASES.some((c) => c.tuning)) find("#tuning").remove();
+if (!CASES.some((c) => c.launches.length)) find("#launches").remove();
 for (const section of document.querySelectorAll("[data-name]")) {
   find("nav").append(element("button.link", { onclick: () => section.scrollIntoView() }, section.dataset.name));
 }
