@@ -68,7 +68,8 @@ def dsa() -> None:
 
 
 def fusions() -> None:
-    x, branch, index, weights, tables = modulate.chain_inputs(2, 37, 1096, 3, BF16, GPU).values()
+    """With rows enough for the kernels to prefetch."""
+    x, branch, index, weights, tables = modulate.chain_inputs(2, 2011, 1096, 3, BF16, GPU).values()
     index[:3] = torch.tensor([-1, 3, 2**40])
     for _ in range(2):  # the second call launches by its plan
         ops.modulate_chain(x, branch, index, weights, tables)
@@ -77,7 +78,7 @@ def fusions() -> None:
         ops.residual_modulate(x, branch, index, tables[5])
         ops.swiglu(x)
         ops.qknorm_rope(**qknorm_rope.inputs(2, 37, 5, 128, 96, BF16, GPU))
-    ops.nvfp4_decode(*ops.nvfp4_quantize(torch.randn(141, 208, dtype=BF16, device=GPU), torch.ones(1, device=GPU)))
+    ops.nvfp4_decode(*ops.nvfp4_quantize(torch.randn(10211, 208, dtype=BF16, device=GPU), torch.ones(1, device=GPU)))
 
 
 PARTS = {part.__name__: part for part in (dense_triton, dense_cute, sparse, fp4, mamba, dsa, fusions)}

@@ -83,13 +83,14 @@ def awkward_matrix(dtype, device, rows=141):
     return x.to(device, dtype)
 
 
-def check_quantize(device, rows=141):
+def check_quantize(device, rows=141, **knobs):
     for dtype, g in ((BF16, 1.0), (FP16, 1.0), (BF16, 37.3)):
         x, g = awkward_matrix(dtype, device, rows), torch.tensor([g], device=device)
         expected = nvfp4.quantize(x.cpu(), g.cpu()).values()
         for view in (x, x.T.contiguous().T):
             assert all(
-                torch.equal(a.cpu(), b) for a, b in zip(triton_quantize.quantize(view, g), expected, strict=True)
+                torch.equal(a.cpu(), b)
+                for a, b in zip(triton_quantize.quantize(view, g, **knobs), expected, strict=True)
             )
 
 

@@ -91,3 +91,13 @@ def test_rope_takes_its_heads_for_each_pass_as_a_knob(device, block_h):
     with contextlib.nullcontext() if device.type == "cuda" else triton_launches():
         out = kernel.qknorm_rope(**values, **case.head["knobs"], warps=1)
     assert not failures(out, qknorm_rope.qknorm_rope(**values), qknorm_rope.qknorm_rope(**widened(values)))
+
+
+def test_the_ptx_of_the_quantiser_and_the_norms_is_right_and_prefetches_in_bounds(device):
+    from emulator.launchers import triton_launches
+
+    values = modulate.chain_inputs(2, 5, 256, 3, BF16, device)
+    with contextlib.nullcontext() if device.type == "cuda" else triton_launches():
+        cases.check_quantize(device, rows=30, ahead_kib=1)
+        found = cases.triton_rows.chain(**values, ahead_kib=2)
+    assert not failures(found, modulate.chain(**values), modulate.chain(**widened(values)))

@@ -143,7 +143,7 @@ def test_a_budget_too_short_for_one_candidate(tmp_path):
 
 
 def test_the_defaults_win_if_every_config_is_slower(tmp_path):
-    done = run(tmp_path, "tune", *TOY, "impl=knobs:mixed", "+backend.block=20", "out=T")
+    done = run(tmp_path, "tune", *TOY, "impl=knobs:mixed", "+backend.block=20,24", "out=T")
     assert done.code == 0 and "its defaults are faster" in done.out
     assert winners(tmp_path / "T")[0]["knobs"] == {}
 

@@ -1,5 +1,6 @@
 # @package _global_
 # The attention of a MiniMax-H3 block: the sparse layer, its kernel alone, FP4 attention, and dense bf16 to scale them.
+sampling: {warmup_s: 0.15, budget_s: 0.8}
 show: [metrics]
 timeout: 1800  # the FP4 oracle visits 3·10¹¹ scores at 768p
 parts:

@@ -2,6 +2,7 @@
 # Where the time of one MiniMax-H3 block goes. Each part is measured alone, in the block's order.
 defaults:
   - override /shape: 480p
+sampling: {warmup_s: 0.15, budget_s: 0.8}
 baseline: none
 parts:
   norm_modulate: {kernel: rmsnorm_modulate}

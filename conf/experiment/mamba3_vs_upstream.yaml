@@ -2,6 +2,7 @@
 # Our Mamba-3 kernel against mamba-ssm's. That one multiplies fp32 in TF32, so it is wrong unless TF32 is allowed.
 defaults:
   - override /kernel: mamba3_mimo
+sampling: {warmup_s: 0.15, budget_s: 0.8}
 baseline: mamba_ssm
 show: [dims, max_rel]
 hydra:

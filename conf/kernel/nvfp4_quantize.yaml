@@ -30,7 +30,8 @@ edges:
 backends:
   triton:
     _target_: runner.kernels.nvfp4.triton_quantize.quantize
-    knobs: {rows: null, blocks: null, warps: null}
+    knobs: {rows: null, blocks: null, warps: null, ahead_kib: null}
+    space: {rows: [8, 16, 32], blocks: [8, 16], warps: [2, 4], ahead_kib: [0, 4096]}
   eager: runner.references.nvfp4.quantize
   flashinfer:
     _target_: runner.kernels.nvfp4.flashinfer_fp4.quantize

@@ -24,6 +24,7 @@ backends:
   triton:
     _target_: runner.kernels.qknorm_rope.triton_rope.qknorm_rope
     knobs: {block_h: null, passes: null, warps: null}
+    space: {passes: [1, 2, 4, 7], warps: [1, 2, 4, 8]}
   eager: runner.references.qknorm_rope.qknorm_rope
   compile:
     knobs: {formula: runner.references.qknorm_rope.qknorm_rope}

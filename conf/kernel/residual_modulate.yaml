@@ -22,7 +22,8 @@ edges:
 backends:
   triton:
     _target_: runner.kernels.modulate.triton_rows.residual_modulate
-    knobs: {warps: null}
+    knobs: {warps: null, ahead_kib: null}
+    space: {warps: [2, 4, 8, 16], ahead_kib: [0, 1024, 2048, 4096, 8192]}
   eager: runner.references.modulate.residual_modulate
   compile:
     knobs: {formula: runner.references.modulate.residual_modulate}

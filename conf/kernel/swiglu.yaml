@@ -18,6 +18,7 @@ backends:
   triton:
     _target_: runner.kernels.swiglu.triton_swiglu.swiglu
     knobs: {block: null, warps: null}
+    space: {block: [512, 1024, 2048], warps: [2, 4, 8]}
   eager: runner.references.swiglu.swiglu
   compile:
     knobs: {formula: runner.references.swiglu.swiglu}

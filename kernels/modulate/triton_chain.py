@@ -8,7 +8,17 @@ from runner.kernels.common.checks import expect
 from runner.kernels.common.devices import is_hopper
 from runner.kernels.common.plans import Run
 from runner.kernels.common.triton_tools import Launcher
-from runner.kernels.modulate.triton_tiles import check_rows, load_row, load_table, load_table_row, warps_for
+from runner.kernels.modulate.triton_tiles import (
+    AHEAD_KIB,
+    batch_and_token,
+    check_rows,
+    load_row,
+    load_table,
+    load_table_row,
+    prefetch_row,
+    rows_ahead,
+    warps_for,
+)
 
 
 @triton.jit
@@ -26,7 +36,7 @@ def _modulate(
     """The scale's table follows the shift's."""
     weight = load_table(Weight, weight_strides, 0, columns, C)
     scale = load_table(Shift + table_step, table_strides, row, columns, C)
-    return normed * (weight * (1 + scale)) + load_table(Shift, table_strides, row, columns, C)
+    return normed * tl.fma(weight, scale, weight) + load_table(Shift, table_strides, row, columns, C)
 
 
 @triton.jit
@@ -50,10 +60,12 @@ def _chain(
     eps: tl.tensor,
     C: tl.constexpr,
     PIECE: tl.constexpr,
+    BATCHED: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     PIECES: tl.constexpr = (C + PIECE - 1) // PIECE
-    place, lanes = tl.program_id(0), tl.arange(0, PIECE).to(tl.int64)
-    place, batch, token = place.to(tl.int64), (place // tokens).to(tl.int64), (place % tokens).to(tl.int64)
+    place, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, PIECE).to(tl.int64)
+    batch, token = batch_and_token(tl.program_id(0), tokens, BATCHED)
     step = tl.cast(table_step, tl.int64)
 
     loaded = ()  # type: tuple[tl.tensor, ...]
@@ -61,6 +73,9 @@ def _chain(
         x = load_row(X, x_strides, batch, token, i * PIECE + lanes, C, "evict_first")
         branch = load_row(Branch, branch_strides, batch, token, i * PIECE + lanes, C, "evict_first")
         loaded = loaded + (x, branch)  # noqa: RUF005
+    if AHEAD:
+        prefetch_row(X, x_strides, batch, token + AHEAD, tokens, C)
+        prefetch_row(Branch, branch_strides, batch, token + AHEAD, tokens, C)
     row, nan_if_unknown = load_table_row(Index + token * index_stride, table_rows)
 
     lasts = ()  # type: tuple[tl.tensor, ...]
@@ -88,7 +103,14 @@ def _chain(
 
 
 def plan(
-    x: Tensor, branch: Tensor, index: Tensor, weights: Tensor, tables: Tensor, eps: float, warps: int | None = None
+    x: Tensor,
+    branch: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    tables: Tensor,
+    eps: float,
+    warps: int | None = None,
+    ahead_kib: int = AHEAD_KIB,
 ) -> Run:
     """`triton_rows.chain` for tensors laid out as these are."""
     if x.ndim != 3 or tables.ndim != 3 or not tables.shape[1]:
@@ -105,7 +127,7 @@ def plan(
     launch = Launcher(
         *(_chain, batch * tokens, x),
         *(x.stride(), branch.stride(), index.stride(0), weights.stride(), tables.stride()[1:], tables.stride(0)),
-        *(tokens, tables.shape[1], eps, width, piece),
+        *(tokens, tables.shape[1], eps, width, piece, batch > 1, rows_ahead(ahead_kib, x, branch)),
         num_warps=warps,
         **limits,
     )

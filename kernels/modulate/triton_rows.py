@@ -8,7 +8,17 @@ from runner.kernels.common.checks import expect
 from runner.kernels.common.plans import Run, planned
 from runner.kernels.common.triton_tools import Launcher
 from runner.kernels.modulate import triton_chain
-from runner.kernels.modulate.triton_tiles import check_rows, load_row, load_table, load_table_row, warps_for
+from runner.kernels.modulate.triton_tiles import (
+    AHEAD_KIB,
+    batch_and_token,
+    check_rows,
+    load_row,
+    load_table,
+    load_table_row,
+    prefetch_row,
+    rows_ahead,
+    warps_for,
+)
 
 EPS = 1e-6
 
@@ -36,6 +46,8 @@ def _rows(
     eps: tl.tensor,
     C: tl.constexpr,
     PIECE: tl.constexpr,
+    BATCHED: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     # A row is several pieces, not one power of two: 5376 would be padded to 8192.
     # Without a norm the pieces are independent, and each is a program of its own.
@@ -43,7 +55,8 @@ def _rows(
     PIECES: tl.constexpr = (C + PIECE - 1) // PIECE // ACROSS
     POLICY: tl.constexpr = "" if Weight is None else "evict_first"  # a norm's three tables should stay cached
     place = tl.program_id(0) // ACROSS
-    place, batch, token = place.to(tl.int64), (place // tokens).to(tl.int64), (place % tokens).to(tl.int64)
+    batch, token = batch_and_token(place, tokens, BATCHED)
+    place = place.to(tl.int64)
     lanes = (tl.program_id(0) % ACROSS * PIECE + tl.arange(0, PIECE)).to(tl.int64)
 
     loaded = ()
@@ -51,6 +64,10 @@ def _rows(
         x = load_row(X, x_strides, batch, token, i * PIECE + lanes, C, POLICY)
         branch = x if Branch is None else load_row(Branch, branch_strides, batch, token, i * PIECE + lanes, C, POLICY)
         loaded = loaded + (x, branch)  # type: ignore[assignment]  # noqa: RUF005
+    if AHEAD:
+        prefetch_row(X, x_strides, batch, token + AHEAD, tokens, C)
+        if Branch is not None:
+            prefetch_row(Branch, branch_strides, batch, token + AHEAD, tokens, C)
     row, nan_if_unknown = load_table_row(Index + token * index_stride, table_rows)
 
     pieces = ()
@@ -69,9 +86,8 @@ def _rows(
         factor = tl.rsqrt(tl.sum(squares) * (1 / C) + eps) * nan_if_unknown
         for i in tl.static_range(PIECES):
             columns = i * PIECE + lanes
-            gain = load_table(Weight, weight_strides, 0, columns, C) * (
-                1 + load_table(Scale, scale_strides, row, columns, C)
-            )
+            weight = load_table(Weight, weight_strides, 0, columns, C)
+            gain = tl.fma(weight, load_table(Scale, scale_strides, row, columns, C), weight)
             out = pieces[i] * factor * gain + load_table(Shift, shift_strides, row, columns, C)
             tl.store(Out + place * C + columns, out, columns < C)
 
@@ -86,6 +102,7 @@ def plan_residual(
     shift: Tensor | None,
     eps: float,
     warps: int | None = None,
+    ahead_kib: int = AHEAD_KIB,
 ) -> Run:
     """For tensors laid out as these are. The run gives a list: hidden if there is a branch, out if there is a norm."""
     if not (weight is None) == (scale is None) == (shift is None):
@@ -112,9 +129,8 @@ def plan_residual(
         return lambda x, *_: [x.new_empty(shape) for _ in range(has_branch + has_norm)]
     strided = x, branch, gate, None if weight is None else weight[None], scale, shift
     strides = (None if tensor is None else tensor.stride() for tensor in strided)
-    launch = Launcher(
-        _rows, programs, x, *strides, index.stride(0), tokens, table[0], eps, width, piece, num_warps=warps
-    )
+    constants = width, piece, batch > 1, rows_ahead(ahead_kib, x, branch) if has_norm else 0
+    launch = Launcher(_rows, programs, x, *strides, index.stride(0), tokens, table[0], eps, *constants, num_warps=warps)
 
     def run(x: Tensor, branch: Tensor | None, index: Tensor, *tables: Tensor | None) -> list[Tensor]:
         hidden, out = x.new_empty(shape) if has_branch else None, x.new_empty(shape) if has_norm else None
@@ -125,10 +141,17 @@ def plan_residual(
 
 
 def plan_norm(
-    x: Tensor, index: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, eps: float, warps: int | None = None
+    x: Tensor,
+    index: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    eps: float,
+    warps: int | None = None,
+    ahead_kib: int = AHEAD_KIB,
 ) -> Run:
     """`rmsnorm_modulate` for tensors laid out as these are."""
-    run = plan_residual(x, None, index, None, weight, scale, shift, eps, warps)
+    run = plan_residual(x, None, index, None, weight, scale, shift, eps, warps, ahead_kib)
     return lambda x, index, *tables: run(x, None, index, None, *tables)[0]
 
 
@@ -144,6 +167,7 @@ def rmsnorm_modulate(
     eps: float = EPS,
     *,
     warps: int | None = None,
+    ahead_kib: int = AHEAD_KIB,
 ) -> Tensor:
     """rms(x) · weight · (1 + scale[index]) + shift[index].
 
@@ -156,7 +180,7 @@ def rmsnorm_modulate(
     Returns:
         [B,L,C], in x's dtype.
     """
-    return _norm((x, index, weight, scale, shift), eps, warps)
+    return _norm((x, index, weight, scale, shift), eps, warps, ahead_kib)
 
 
 def residual_modulate(
@@ -170,6 +194,7 @@ def residual_modulate(
     eps: float = EPS,
     *,
     warps: int | None = None,
+    ahead_kib: int = AHEAD_KIB,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """hidden = x + gate[index] · branch. With weight, scale and shift, also `rmsnorm_modulate` of it, unrounded.
 
@@ -182,12 +207,20 @@ def residual_modulate(
     Returns:
         hidden, or (hidden, out). Each is [B,L,C], in x's dtype.
     """
-    hidden, *out = _residual((x, branch, index, gate, weight, scale, shift), eps, warps)
+    hidden, *out = _residual((x, branch, index, gate, weight, scale, shift), eps, warps, ahead_kib)
     return (hidden, out[0]) if out else hidden
 
 
 def chain(
-    x: Tensor, branch: Tensor, index: Tensor, weights: Tensor, tables: Tensor, eps: float = EPS
+    x: Tensor,
+    branch: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    tables: Tensor,
+    eps: float = EPS,
+    *,
+    warps: int | None = None,
+    ahead_kib: int = AHEAD_KIB,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A block's three steps in one launch: a norm of x, a gated residual with its norm, and a second gated residual.
 
@@ -200,4 +233,4 @@ def chain(
     Returns:
         The first norm, the second norm and the last hidden state. Each is [B,L,C], in x's dtype.
     """
-    return _chain((x, branch, index, weights, tables), eps)
+    return _chain((x, branch, index, weights, tables), eps, warps, ahead_kib)

@@ -6,8 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from runner.kernels.common.layouts import power_of_two
+from runner.kernels.common.triton_ptx import can_prefetch, prefetch, widen
 
 WIDEST = 32768
+AHEAD_KIB = 4096
 
 
 @triton.jit
@@ -21,12 +23,31 @@ def load_row(
     POLICY: tl.constexpr,
 ) -> tl.tensor:
     start = X + batch * strides[0] + token * strides[1]
-    return tl.load(start + columns * strides[2], columns < C, other=0.0, eviction_policy=POLICY).to(tl.float32)
+    return widen(tl.load(start + columns * strides[2], columns < C, other=0.0, eviction_policy=POLICY))
+
+
+@triton.jit
+def prefetch_row(
+    X: tl.tensor, strides: tl.tensor, batch: tl.tensor, token: tl.tensor, tokens: tl.tensor, C: tl.constexpr
+) -> None:
+    """A program loads nothing while it sums and stores. Fetching for a later one keeps the memory busy meanwhile."""
+    prefetch(
+        X + batch * strides[0] + token * strides[1], C * X.dtype.element_ty.primitive_bitwidth // 8, token < tokens
+    )
+
+
+@triton.jit
+def batch_and_token(place: tl.tensor, tokens: tl.tensor, BATCHED: tl.constexpr) -> tl.tensor:
+    """Dividing takes a tenth of a program's instructions, so a single sequence goes without."""
+    if BATCHED:
+        return (place // tokens).to(tl.int64), (place % tokens).to(tl.int64)
+    else:
+        return tl.zeros([], tl.int64), place.to(tl.int64)
 
 
 @triton.jit
 def load_table(T: tl.tensor, strides: tl.tensor, row: tl.tensor, columns: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return tl.load(T + row * strides[0] + columns * strides[1], columns < C, other=0.0).to(tl.float32)
+    return widen(tl.load(T + row * strides[0] + columns * strides[1], columns < C, other=0.0))
 
 
 @triton.jit
@@ -40,6 +61,12 @@ def load_table_row(pointer: tl.tensor, table_rows: tl.tensor) -> tl.tensor:
 def warps_for(width: int) -> int:
     """For a program that keeps a whole row."""
     return min(power_of_two(width // 768), 32)
+
+
+def rows_ahead(ahead_kib: int, *tensors: Tensor | None) -> int:
+    """How many tokens ahead a program prefetches, for so many KiB of these tensors to be on their way."""
+    read = [x for x in tensors if x is not None]
+    return max(ahead_kib, 0) * 1024 // sum(x.shape[2] * x.itemsize for x in read) * all(map(can_prefetch, read))
 
 
 def check_rows(x: Tensor, index: Tensor, programs: int) -> None:

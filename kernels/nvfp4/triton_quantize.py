@@ -10,10 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from runner.kernels.common.checks import expect
+from runner.kernels.common.triton_ptx import can_prefetch, prefetch, saturated_fma, shift_in_sign
 from runner.kernels.common.triton_tools import on_device_of
 from runner.kernels.nvfp4.scale_layout import padded_shape, scale_offsets
 
 WHOLE = tl.constexpr(2.0**23)
+WHOLES = tl.constexpr(0x4B000000 * 0x11111111 % 2**32)  # its bits, added once for each nibble of a word
 
 
 @triton.jit
@@ -27,17 +29,29 @@ def _e4m3(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _e2m1(size: tl.tensor) -> tl.tensor:
-    """A magnitude's code. That is 2y up to 2, y + 2 up to 4, then y/2 + 4: the least of the three, rounded."""
-    low = tl.minimum(tl.fma(size, 2.0, WHOLE), size + (WHOLE + 2))
-    high = tl.minimum(tl.fma(size, 0.5, WHOLE + 4), WHOLE + 7)
-    return tl.minimum(low, high).to(tl.uint32, bitcast=True) & 7
+    """The bits of WHOLE plus a magnitude's code, which rises by 4 up to 2, by 2 more up to 4, and by 1 more up to 6."""
+    code = tl.fma(saturated_fma(size, 0.5, 0.0), 4.0, WHOLE)
+    code = tl.fma(saturated_fma(size, 0.5, -1.0), 2.0, code)
+    return (code + saturated_fma(size, 0.5, -2.0)).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _columns(x: tl.tensor) -> tl.tensor:
+    """The eight columns of x, the last first."""
+    even, odd = tl.split(x.reshape(x.shape[0], 2, 2, 2))
+    x04, x26 = tl.split(even)
+    x15, x37 = tl.split(odd)
+    first, second, third, fourth = tl.split(x04), tl.split(x15), tl.split(x26), tl.split(x37)
+    return fourth[1], third[1], second[1], first[1], fourth[0], third[0], second[0], first[0]
 
 
 @triton.jit
 def _packed(x: tl.tensor, inverse: tl.tensor) -> tl.tensor:
-    """Eight values' codes in one word, the first in the lowest nibble."""
-    codes = _e2m1(tl.abs(x) * inverse[:, None]) | x.to(tl.uint32, bitcast=True) >> 28 & 8
-    return tl.sum(codes << 4 * tl.arange(0, 8).to(tl.uint32)[None, :], 1)
+    """Eight values' codes in one word, the first in the lowest nibble. A sign and a code take one instruction each."""
+    word, columns = tl.zeros(inverse.shape, tl.uint32), _columns(x)
+    for i in tl.static_range(8):
+        word = shift_in_sign(word, columns[i]) * 8 + _e2m1(tl.abs(columns[i]) * inverse)
+    return word - WHOLES
 
 
 @triton.jit
@@ -56,6 +70,7 @@ def _quantize(
     K: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCKS: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     """A thread takes whole blocks, as two loads of 16 bytes, so nothing passes between threads."""
     PADDED: tl.constexpr = (K + 63) // 64 * 4
@@ -69,6 +84,10 @@ def _quantize(
     low = tl.load(start + columns * strides[1], inside[:, None], other=0.0).to(tl.float32)
     high = tl.load(start + (columns + 8) * strides[1], inside[:, None], other=0.0).to(tl.float32)
     g = tl.load(G)
+    if AHEAD:  # the programs of a group of rows fetch equal runs of a later group
+        RUN: tl.constexpr = (ROWS * K + 8 * ACROSS - 1) // (8 * ACROSS) * 8
+        first = (tl.program_id(0) // ACROSS * ROWS + AHEAD).to(tl.int64) * K + tl.program_id(0) % ACROSS * RUN
+        prefetch(X + first, 2 * RUN, first + RUN <= tl.cast(m, tl.int64) * K)
 
     amax = tl.reduce(_larger(tl.abs(low), tl.abs(high)), 1, _larger)
     scale, byte = _e4m3(tl.minimum(g * (amax * (1 / 6)), 448.0))
@@ -82,7 +101,7 @@ def _quantize(
 
 
 def quantize(
-    x: Tensor, global_scale: Tensor, *, rows: int = 32, blocks: int = 8, warps: int = 4
+    x: Tensor, global_scale: Tensor, *, rows: int = 32, blocks: int = 8, warps: int = 4, ahead_kib: int = 4096
 ) -> tuple[Tensor, Tensor]:
     """Quantise to NVFP4. An infinity saturates. A NaN gives its block the NaN scale and zero codes.
 
@@ -105,8 +124,20 @@ def quantize(
     if x.numel():
         with on_device_of(x):
             grid = (shape[0] // rows * triton.cdiv(shape[1], blocks),)
+            ahead = max(ahead_kib, 0) * 1024 // (2 * k) if x.is_contiguous() and can_prefetch(x) else 0
             # A fused multiply-add would skip a rounding that the format specifies.
             _quantize[grid](
-                x, global_scale, codes, scales, x.stride(), m, k, rows, blocks, num_warps=warps, enable_fp_fusion=False
+                x,
+                global_scale,
+                codes,
+                scales,
+                x.stride(),
+                m,
+                k,
+                rows,
+                blocks,
+                ahead,
+                num_warps=warps,
+                enable_fp_fusion=False,
             )
     return codes.view(torch.uint8) if k else x.new_empty(m, 0, dtype=torch.uint8), scales

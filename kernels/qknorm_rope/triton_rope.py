@@ -9,6 +9,7 @@ from torch import Tensor
 from runner.kernels.common.checks import expect
 from runner.kernels.common.layouts import power_of_two
 from runner.kernels.common.plans import Run, planned
+from runner.kernels.common.triton_ptx import widen
 from runner.kernels.common.triton_tools import Launcher
 
 
@@ -52,16 +53,15 @@ def _norm_and_rotate(
         own = tl.load(start + channels * x_strides[3], (head < H) & exists, other=0.0)
         partner = tl.load(start + partners * x_strides[3], (head < H) & rotates, other=0.0)
         loaded = loaded + (own, partner)  # noqa: RUF005
-    cos = tl.load(Cos + token * cos_strides[0] + channels * cos_strides[1], rotates, other=1.0).to(tl.float32)
-    sin = tl.load(Sin + token * sin_strides[0] + channels * sin_strides[1], rotates, other=0.0).to(tl.float32)
-    own_factor = cos * tl.load(Weight + channels * weight_stride, exists, other=0.0)
-    partner_factor = tl.where(channels < HALF, -sin, sin) * tl.load(
-        Weight + partners * weight_stride, rotates, other=0.0
-    )
+    cos = widen(tl.load(Cos + token * cos_strides[0] + channels * cos_strides[1], rotates, other=1.0))
+    sin = widen(tl.load(Sin + token * sin_strides[0] + channels * sin_strides[1], rotates, other=0.0))
+    own_factor = cos * widen(tl.load(Weight + channels * weight_stride, exists, other=0.0))
+    partner_weight = widen(tl.load(Weight + partners * weight_stride, rotates, other=0.0))
+    partner_factor = tl.where(channels < HALF, -sin, sin) * partner_weight
 
     for i in tl.static_range(PASSES):
-        head, x = heads + i * BLOCK_H, loaded[2 * i].to(tl.float32)
-        out = x * own_factor + loaded[2 * i + 1].to(tl.float32) * partner_factor
+        head, x = heads + i * BLOCK_H, widen(loaded[2 * i])
+        out = x * own_factor + widen(loaded[2 * i + 1]) * partner_factor
         out *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) * (1 / D) + eps)
         tl.store(Out + (row.to(tl.int64) * H + head) * D + channels, out, (head < H) & exists)
 

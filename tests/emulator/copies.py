@@ -96,3 +96,16 @@ def plain_copy(instruction):
         queue(warp, "copy").open.append(lambda: shared.data.__setitem__(places, data))
 
     return action
+
+
+@decodes("cp.async.bulk.prefetch")
+def bulk_prefetch(instruction):
+    if "tensor" in instruction.words:  # its descriptor keeps it in bounds
+        return lambda warp: None
+    source, size = address(instruction, instruction.operands[0]), reader(instruction, instruction.operands[1], "u32")
+
+    def action(warp):
+        start, count = warp.first(source(warp)), warp.first(size(warp))
+        warp.block.memory.region(start).places(np.array([start, start + count - 16]), 16)
+
+    return action

@@ -51,7 +51,7 @@ def proxy_fence(instruction):
 
 
 @decodes("bar.warp", "wgmma.fence", "setmaxnreg", collective=True)
-@decodes("fence", "membar", "prefetch", "cp.async.bulk.prefetch", "nanosleep", "griddepcontrol")
+@decodes("fence", "membar", "prefetch", "createpolicy", "nanosleep", "griddepcontrol")
 def nothing(instruction):
     return lambda warp: None
 
