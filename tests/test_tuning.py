@@ -18,6 +18,10 @@ from runner.tracking.runs import summary_run
 from runner.tuning.search import Search
 
 
+def one_search(test):
+    return pytest.mark.slow(pytest.mark.xdist_group("tune")(test))
+
+
 def plan(*words, task="tune"):
     return planned(*words, folders=[FIXTURES], task=task)
 
@@ -32,7 +36,7 @@ def mixed(tmp_path_factory):
     return run(tmp_path_factory.mktemp("mixed"), "tune", *TOY, *words, "+backend.style=bold", "out=T")
 
 
-@pytest.mark.xdist_group("tune")
+@one_search
 def test_the_fastest_right_config_wins_and_a_wrong_one_fails_the_command(mixed):
     *candidates, search = mixed.records
     statuses = {record["knobs"]["block"]: record["status"] for record in candidates}
@@ -43,12 +47,12 @@ def test_the_fastest_right_config_wins_and_a_wrong_one_fails_the_command(mixed):
     assert [entry["knobs"] for entry in winners(mixed.cwd / "T")] == [search["knobs"]]
 
 
-@pytest.mark.xdist_group("tune")
+@one_search
 def test_candidates_share_one_oracle(mixed):
     assert len(set((mixed.cwd / "oracles").read_text().split())) == 1
 
 
-@pytest.mark.xdist_group("tune")
+@one_search
 def test_the_commands_of_a_search_and_of_a_candidate_give_the_same_cases(mixed):
     first, *_, search = mixed.records
     (case,) = plan(*shlex.split(first["command"])[3:-2], task="measure")
@@ -57,14 +61,14 @@ def test_the_commands_of_a_search_and_of_a_candidate_give_the_same_cases(mixed):
     assert (case.id, case.config["space"]["knobs"]) == (search["id"], search["tuning"]["space"])
 
 
-@pytest.mark.xdist_group("tune")
+@one_search
 def test_wandb_gets_each_latency_against_its_knob(mixed):
     (rows,) = summary_run(mixed.records).knobs.values()
     timed = {record["knobs"]["block"]: record["latency_us"] for record in mixed.records[:-1] if record["latency_us"]}
     assert {value: latency for value, latency, _ in rows} == timed
 
 
-@pytest.mark.xdist_group("tune")
+@one_search
 def test_tuned_applies_each_shapes_winner_and_yields_to_a_typed_knob(mixed, tmp_path):
     words = ["impl=knobs:mixed", "shape=tiny,wide", "+backend.style=thin", "baseline=none", "-m"]
     tiny, wide = run(tmp_path, *TOY, *words, f"tuned={mixed.cwd / 'T'}").records
@@ -73,6 +77,7 @@ def test_tuned_applies_each_shapes_winner_and_yields_to_a_typed_knob(mixed, tmp_
     assert "no winner for this case" in wide["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_folder_from_another_device_is_refused(tmp_path):
     entry = {"device": "NVIDIA B200", "kernel": "toy", "backend": "add", "dtype": "fp32", "mode": "fwd"}
     (tmp_path / "tuned.yaml").write_text(json.dumps({"winners": [entry | {"shape": "rows=1", "knobs": {}}]}))
@@ -136,12 +141,14 @@ def test_a_bad_search_is_refused_in_a_line(words, said, capsys):
     assert said in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_budget_too_short_for_one_candidate(tmp_path):
     done = run(tmp_path, "tune", *TOY, "budget=0.0001", "out=T")
     assert done.code == 1 and "ended before one candidate was measured" in done.out
     assert not (tmp_path / "T" / "tuned.yaml").exists()
 
 
+@pytest.mark.slow
 def test_the_defaults_win_if_every_config_is_slower(tmp_path):
     done = run(tmp_path, "tune", *TOY, "impl=knobs:mixed", "+backend.block=20,24", "out=T")
     assert done.code == 0 and "its defaults are faster" in done.out

@@ -54,7 +54,7 @@ backends:
   triton:
     _target_: runner.kernels.fmha.triton_forward.attention
     knobs: {block_m: null, block_n: null, block_dv: null, warps: null, stages: null}
-    space: {block_m: [32, 64, 128, 256], block_n: [16, 32, 64, 128], warps: [4, 8], stages: [1, 2, 3, 4]}
+    space: {block_m: [64, 128, 256], block_n: [32, 64, 128], warps: [4, 8, 16], stages: [1, 2, 3, 4]}
   cute:
     _target_: runner.kernels.fmha.cute.forward.attention
     knobs: {p_path: null, pv_width: null, per_head: null, splits: null, warpgroups: null, block_n: null, stages: null}

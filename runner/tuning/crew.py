@@ -114,14 +114,16 @@ class Crew:
             else:
                 self._compiled.append(member.knobs)
 
+    def _is_overdue(self, member: _Member, seconds: float) -> bool:
+        is_odd = member.knobs is not None and self._longest_s and seconds > max(LEAST_PATIENCE_S, 10 * self._longest_s)
+        return seconds > self._config["space"]["timeout"] or bool(is_odd and not member.is_compiling())
+
     def _answer(self, member: _Member, has_spoken: bool) -> Any:
         """What a busy member has found, or None if it is still at work."""
-        seconds, limit = time.monotonic() - member.since, self._config["space"]["timeout"]
-        if member.knobs is not None and self._longest_s and not member.is_compiling():
-            limit = min(limit, max(LEAST_PATIENCE_S, 10 * self._longest_s))
+        seconds = time.monotonic() - member.since
         phase = "reference" if member.knobs is None else "check" if member is self._judge else "setup"
         if not has_spoken:
-            if seconds < limit:
+            if not self._is_overdue(member, seconds):
                 return None
             self._dismiss(member)
             return {"status": "timeout", "reason": f"{phase}: not done after {seconds:.0f} s", "phase": phase}
