@@ -157,7 +157,7 @@ def test_it_compiles_for_hopper_with_no_spill(head_dim, p_path):
     tiling = choose(head_dim, head_dim, 16, False, p_path)
     _, ptx = compiled(kernel.launch, [tiling, forward.ELEMENTS[BF16]], kernel.examples())
     report = assemble(ptx)
-    assert report.count(" 0 bytes spill stores") == 3 and "serialized" not in report and "ignored" not in report
+    assert report.count(" 0 bytes spill stores") == 2 and "serialized" not in report and "ignored" not in report
     assert ("stmatrix" in ptx) == (p_path == "shared")
 
 

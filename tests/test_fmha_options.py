@@ -111,6 +111,30 @@ def test_sequences_stay_in_their_bounds(kernel, check):
     check(*kernel)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["cute-emulated"], indirect=True)
+def test_a_launch_leaves_its_counter_at_zero(kernel, monkeypatch):
+    counter, uses = int32(2), []
+    monkeypatch.setattr(
+        "runner.kernels.fmha.cute.forward.kept_counter", lambda *_: uses.append(1) or counter.data_ptr()
+    )
+    check_case(kernel[0], ((9, 2, 1, 4, 4, 64), *FEW[0][1:]), CPU)
+    assert uses and not counter.any()
+
+
+@pytest.mark.gpu
+def test_streams_that_run_at_once_have_counters_of_their_own(hopper):
+    values = fmha.inputs(8, 8, 2, 1500, 1500, 128, BF16, hopper)
+    expected, results = ops.attention(**values, causal=True), []
+    assert not failures(expected, *(fmha.reference(**x, causal=True) for x in (values, widened(values))))
+    torch.cuda.synchronize()
+    for stream in [torch.cuda.Stream() for _ in range(3)] * 4:
+        with torch.cuda.stream(stream):
+            results.append(ops.attention(**values, causal=True))
+    torch.cuda.synchronize()
+    torch.testing.assert_close(results, [expected] * len(results), atol=0, rtol=0)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("language", ["cute", "triton"])
 @pytest.mark.parametrize("case", MANY, ids=str)

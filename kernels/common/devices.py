@@ -1,5 +1,8 @@
 """What our kernels ask about the GPU."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -19,3 +22,11 @@ def current_stream(device: torch.device) -> int:
     if device.index is None:
         return torch.cuda.current_stream(device).cuda_stream
     return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """Makes empty tensors while that device is the current one. On a GPU it asks as Inductor does, in half the time."""
+    if device.type != "cuda":
+        return partial(torch.empty, shape, dtype=dtype, device=device)
+    strides = torch.empty(shape, device="meta").stride()
+    return partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)  # type: ignore[attr-defined]

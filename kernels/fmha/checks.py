@@ -1,11 +1,13 @@
 """What our attention kernels have in common on the host: the arguments that they refuse, and their outputs."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from runner.kernels.common.devices import allocator
 from runner.kernels.common.plans import Run
 
 
@@ -126,7 +128,13 @@ def with_positive_scale(problem: Problem, plan: Run) -> Run:
     return lambda q, *rest: run(q * sign, *rest)
 
 
+def output_allocator(q: Tensor, shape: tuple[int, ...], normalize: bool) -> Callable[[], tuple[Tensor, ...]]:
+    """`new_outputs` for a plan, which runs on q's device."""
+    out, row = allocator(shape, q.dtype, q.device), allocator(shape[:-1], torch.float32, q.device)
+    return (lambda: (out(), row())) if normalize else lambda: (out(), row(), row())
+
+
 def new_outputs(q: Tensor, shape: tuple[int, ...], normalize: bool) -> tuple[Tensor, ...]:
     """An empty `out` of that shape, and lse or else row_max and row_sum."""
-    out, first = q.new_empty(*shape), q.new_empty(*shape[:-1], dtype=torch.float32)
+    out, first = q.new_empty(shape), q.new_empty(shape[:-1], dtype=torch.float32)
     return (out, first) if normalize else (out, first, torch.empty_like(first))

@@ -17,7 +17,15 @@ from runner.kernels.common.triton_softmax import (
     online_softmax,
 )
 from runner.kernels.common.triton_tools import Launcher, descriptor_like, dot
-from runner.kernels.fmha.checks import ARGUMENTS, TENSORS, Problem, check_problem, new_outputs, with_positive_scale
+from runner.kernels.fmha.checks import (
+    ARGUMENTS,
+    TENSORS,
+    Problem,
+    check_problem,
+    new_outputs,
+    output_allocator,
+    with_positive_scale,
+)
 from runner.kernels.fmha.triton_sequences import cached_sequence, packed_sequence, paged_tile
 
 
@@ -310,8 +318,10 @@ def _plan(
         tiles = (q, block_m, block_d), (k, block_n, block_d), (v, block_n, block_dv)
         describe_q, describe_k, describe_v = (descriptor_like(*tile) for tile in tiles)
 
+    allocate = output_allocator(q, shape, normalize)
+
     def run(q: Tensor, k: Tensor, v: Tensor, *indices: Tensor | None) -> tuple[Tensor, ...]:
-        outputs = new_outputs(q, shape, normalize)
+        outputs = allocate()
         sources = (describe_q(q), describe_k(k), describe_v(v)) if tma else (q, k, v)
         launch(*sources, outputs[0], outputs[1], outputs[-1], *indices)
         return outputs

@@ -59,17 +59,15 @@ def tensor_copy(instruction):
         block = warp.block
         tensor = block.maps[warp.first(descriptor(warp)) % WINDOWS["shared"]]
         there, inside, here = tensor.places([warp.first(read(warp)) for read in corner], warp.first(shared(warp)))
-        size, region = tensor.strides[0], inside.any() and block.memory.region(there[inside][0])
+        size, region = tensor.strides[0], block.memory.region(tensor.start)
         places = block.shared.places(here, size)
         if not is_load:
             data, unchanged = block.shared.lend(places)
-            if region:
-                region.write(there[inside], data[inside])
+            region.write(there[inside], data[inside])
             queue(warp, "bulk").open.append(unchanged)
             return
         data = np.zeros(places.shape, np.uint8)
-        if region:
-            data[inside] = region.read(there[inside], size)
+        data[inside] = region.read(there[inside], size)
         block.shared.data[places], block.shared.unfenced[places] = POISON, False
 
         def land():

@@ -38,10 +38,14 @@ class Pipeline(NamedTuple):
     def producer_acquire(self, count: Int32) -> cute.Pointer:
         """Wait until the slot is empty. Gives the barrier for the copies that fill it."""
         self.wait_empty(count)
+        return self.expect_slot(self._barrier(count, 0))
+
+    def expect_slot(self, barrier: cute.Pointer) -> cute.Pointer:
+        """Have that barrier wait for the bytes of one slot."""
         size = cute.size_in_bytes(self.tiles.element_type, self.tiles.layout) // self.barriers.shape[0]
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(self._barrier(count, 0), size)
-        return self._barrier(count, 0)
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, size)
+        return barrier
 
     def consumer_wait(self, count: Int32) -> None:
         _wait(self._barrier(count, 0), self._phase(count))

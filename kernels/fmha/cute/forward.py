@@ -1,5 +1,6 @@
 """Attention for Hopper in CuTe DSL: checking the arguments, and making the outputs."""
 
+import ctypes
 import functools
 import itertools
 from pathlib import Path
@@ -8,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.kernels.common import cute_tools
+from runner.kernels.common import cute_tools, devices
+from runner.kernels.common.counters import kept_counter
 from runner.kernels.common.cute_tools import ELEMENTS
-from runner.kernels.common.devices import expect_hopper
 from runner.kernels.common.layouts import (
     for_tma,
     is_unit_strided,
@@ -21,7 +22,7 @@ from runner.kernels.common.layouts import (
 )
 from runner.kernels.common.plans import Run, planned
 from runner.kernels.common.sm90.tiling import ROWS
-from runner.kernels.fmha.checks import ARGUMENTS, TENSORS, Problem, check_problem, new_outputs, with_positive_scale
+from runner.kernels.fmha.checks import ARGUMENTS, TENSORS, Problem, check_problem, output_allocator, with_positive_scale
 from runner.kernels.fmha.cute import kernel
 from runner.kernels.fmha.cute.schedule import make_schedule
 from runner.kernels.fmha.cute.tiling import Variant, choose
@@ -49,7 +50,7 @@ def _check(problem: Problem, per_head: bool, splits: int | None) -> None:
         raise NotImplementedError("does not split the keys of packed sequences")
     if per_head and problem.is_ragged:
         raise NotImplementedError("per_head takes no packed sequences, lengths or pages")
-    expect_hopper(q)
+    devices.expect_hopper(q)
 
 
 def _variant(problem: Problem, knobs: dict[str, Any]) -> Variant:
@@ -80,17 +81,21 @@ def _plan_launch(problem: Problem, splits: int | None, knobs: dict[str, Any]) ->
         raise NotImplementedError(f"the work would be cut into too many pieces ({sizes.items})")
     blocks = tiling.cluster_size * min(sizes.items, processors // tiling.cluster_size)
     partial_rows = sizes.splits * rows if sizes.splits > 1 else 0
-    words = partial_rows * (value_dim + 2) + has_counter
+    new_scratch = devices.allocator((partial_rows * (value_dim + 2),), torch.float32, device) if partial_rows else None
     q_strides, k_strides, v_strides = map(tma_strides, problem[:3])
     table_stride = 0 if problem.page_table is None else problem.page_table.stride(0)
     scales, compiled = problem.scales, _compiled(tiling, problem.q.dtype)
 
     def launch(outputs: tuple[Tensor, ...], q: Tensor, k: Tensor, v: Tensor, *indices: Tensor | None) -> None:
         partial = statistics = counter = 0
-        if words:
-            scratch = outputs[1].new_empty(words)
+        stream = devices.current_stream(device)
+        if new_scratch:
+            scratch = new_scratch()
             partial = scratch.data_ptr()
-            statistics, counter = partial + 4 * partial_rows * value_dim, (partial + 4 * words - 4) * has_counter
+            statistics = partial + 4 * partial_rows * value_dim
+        if has_counter and not (counter := kept_counter(device, stream)):
+            zeros = q.new_zeros(2, dtype=torch.int32)
+            counter = zeros.data_ptr()
         row_sum = outputs[2].data_ptr() if len(outputs) > 2 else 0
         compiled(
             (q.data_ptr(), *q_strides),
@@ -101,7 +106,7 @@ def _plan_launch(problem: Problem, splits: int | None, knobs: dict[str, Any]) ->
             scales,
             sizes,
             blocks,
-            cute_tools.current_stream(device),
+            ctypes.c_void_p(stream),
         )
 
     return launch
@@ -141,10 +146,10 @@ def _plan(problem: Problem, per_head: bool = False, splits: int | None = None, *
         launch = _head_by_head(_plan_launch(problem._replace(q=q[:1, :1], k=k[:1, :1], v=v[:1, :1]), splits, knobs))
     else:
         launch = _plan_launch(problem, splits, knobs)
-    shape, normalize = (*q.shape[:3], v.shape[3]), problem.normalize
+    allocate = output_allocator(q, (*q.shape[:3], v.shape[3]), problem.normalize)
 
     def run(*tensors: Any) -> tuple[Tensor, ...]:
-        outputs = new_outputs(tensors[0], shape, normalize)
+        outputs = allocate()
         launch(outputs, *tensors)
         return outputs
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, cute
 from cutlass.cute.nvgpu import cpasync
 from cutlass.utils import SmemAllocator
 
@@ -14,11 +14,13 @@ from runner.kernels.common.sm90.epilogue import Results
 from runner.kernels.common.sm90.primitives import Operand, Source
 from runner.kernels.common.sm90.softmax import Scales
 from runner.kernels.fmha.cute.consumer import consume
-from runner.kernels.fmha.cute.producer import describe, produce
+from runner.kernels.fmha.cute.producer import describe, produce_keys, produce_values
 from runner.kernels.fmha.cute.results import MERGE_THREADS, merge
 from runner.kernels.fmha.cute.schedule import Sizes
-from runner.kernels.fmha.cute.scheduler import allocate_queue, clear, initialise_queue, schedule
+from runner.kernels.fmha.cute.scheduler import allocate_queue, initialise_queue, schedule
 from runner.kernels.fmha.cute.sequences import Indices
+
+START = 8  # a named barrier, after the producer's
 
 
 @cute.kernel
@@ -28,7 +30,6 @@ def forward(
     v: Source,
     results: Results,
     indices: Indices,
-    counter: Int64,
     scales: Scales,
     sizes: Sizes,
     tiling: cutlass.Constexpr,
@@ -42,22 +43,28 @@ def forward(
         cpasync.prefetch_descriptor(q.atom)
         cpasync.prefetch_descriptor(v.atom)
         with cute.arch.elect_one():
-            initialise_queue(queue, readers=2 + 4 * tiling.warpgroups)
             initialise(buffers, tiling)
+    elif warp == 2:
+        with cute.arch.elect_one():
+            initialise_queue(queue, readers=2 + 4 * tiling.warpgroups)
     if cutlass.const_expr(tiling.cluster_size > 1):
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
-    cute.arch.sync_threads()
+    if warp == 2:  # the scheduler needs only its own barriers, and all the others wait for its first item
+        cute.arch.sync_warp()
+        cute.arch.barrier_arrive(barrier_id=START, number_of_threads=128 * (tiling.warpgroups + 1))
+    else:
+        cute.arch.barrier(barrier_id=START, number_of_threads=128 * (tiling.warpgroups + 1))
     cute.arch.griddepcontrol_launch_dependents()  # so that a merge is waiting when this ends
     if warp < 4:
         if cutlass.const_expr(tiling.warpgroups > 1):
             cute.arch.setmaxregister_decrease(tiling.loading_registers)
         if warp == 0:
-            produce(buffers, queue, q, k, indices, sizes, True, tiling)
+            produce_keys(buffers, queue, q, k, indices, sizes, tiling)
         elif warp == 1:
-            produce(buffers, queue, q, v, indices, sizes, False, tiling)
+            produce_values(buffers, queue, v, indices, sizes, tiling)
         elif warp == 2:
-            schedule(queue, indices, counter, sizes, tiling)
+            schedule(queue, indices, sizes, tiling)
     else:
         if cutlass.const_expr(tiling.warpgroups > 1):
             cute.arch.setmaxregister_increase(tiling.registers)
@@ -78,17 +85,13 @@ def launch(
     blocks: Int32,
     stream: CUstream,
 ) -> None:
-    counter = indices.counter
-    if counter != 0:
-        clear(counter).launch(grid=(1, 1, 1), block=(32, 1, 1), stream=stream)
     sources = describe(q, k, v, indices, sizes, tiling, dtype)
-    forward(*sources, results, indices, counter, scales, sizes, tiling, dtype).launch(
+    forward(*sources, results, indices, scales, sizes, tiling, dtype).launch(
         grid=(blocks, 1, 1),
         block=(128 * (tiling.warpgroups + 1), 1, 1),
         cluster=(2, 1, 1) if cutlass.const_expr(tiling.cluster_size > 1) else None,
         min_blocks_per_mp=1,
         stream=stream,
-        use_pdl=counter != 0,
     )
     if sizes.splits > 1:
         count = Int32((results.rows * (tiling.value_dim // 4) + MERGE_THREADS - 1) // MERGE_THREADS)

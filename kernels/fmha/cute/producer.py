@@ -1,9 +1,7 @@
 """The two warps that have TMA bring each tile into shared memory. What lies outside a tensor arrives as zeros.
 
-So must the keys and values past the end of a sequence or of its last page: they may hold NaN, which a weight of 0
-would not hide. TMA checks only a tensor's own bounds, so a ragged tensor is described with a second axis along its
-rows, and from an address that is all its rows too low. Row i of n that start at s is then at (rows − n + i, s + n),
-which is out of bounds just where i ≥ n.
+What lies past the end of a sequence, but inside the tensor, may be NaN. The mask hides such keys, but a weight of 0
+would not hide such values, so the warp that loads them overwrites them with zeros.
 """
 
 from typing import Any
@@ -15,7 +13,7 @@ from cutlass.cute.nvgpu import cpasync
 from runner.kernels.common.sm90.buffers import Buffers, layouts
 from runner.kernels.common.sm90.cluster import cluster_rank
 from runner.kernels.common.sm90.pipeline import Pipeline
-from runner.kernels.common.sm90.primitives import Operand, Source, at, divide
+from runner.kernels.common.sm90.primitives import Operand, Source, at, divide, emit
 from runner.kernels.fmha.cute import scheduler
 from runner.kernels.fmha.cute.schedule import Sizes, WorkTile, tile_at
 from runner.kernels.fmha.cute.scheduler import Queue
@@ -23,6 +21,7 @@ from runner.kernels.fmha.cute.sequences import Indices
 from runner.kernels.fmha.cute.tiling import Variant
 
 CHANNELS = 64  # of one copy of keys or values, which is the width of the swizzle
+FIRST_QUERIES = 7  # a named barrier, after those of the main loop
 EVICT_FIRST = 0x12F0000000000000  # L2's policy for what is read only once
 
 
@@ -49,15 +48,12 @@ def describe(
     tile = cute.make_composed_layout(k_tiles.inner, 0, cute.make_layout(box, stride=(CHANNELS, 1)))
     rows, outer = (Int32(tiling.page_size), indices.count) if tiling.page_size else (sizes.kv_len, sizes.batch)
     for x, channels in ((k, tiling.head_dim), (v, tiling.value_dim)):
-        address, shape = x.address, (rows, channels, sizes.kv_heads, outer)
-        stride = x.row_stride, 1, x.head_stride, x.batch_stride
-        if tiling.is_ragged:
-            address, shape, stride = address - 2 * x.row_stride * rows, (*shape, rows + 1), (*stride, x.row_stride)
-        sources.append(_source(address, shape, stride, tile, box, dtype))
+        shape, stride = (rows, channels, sizes.kv_heads, outer), (x.row_stride, 1, x.head_stride, x.batch_stride)
+        sources.append(_source(x.address, shape, stride, tile, box, dtype))
     return sources
 
 
-def _copy(source: Source, tile: cute.Tensor, target: cute.Tensor, barrier: cute.Pointer, is_read_once: int) -> None:
+def _copy(source: Source, tile: cute.Tensor, target: cute.Tensor, barrier: cute.Pointer, is_read_once: bool) -> None:
     target, tile = cpasync.tma_partition(source.atom, 0, cute.make_layout(1), target, cute.group_modes(tile, 0, 2))
     policy = {"cache_policy": Int64(EVICT_FIRST)} if is_read_once else {}
     cute.copy(source.atom, tile, target, tma_bar_ptr=barrier, **policy)
@@ -72,7 +68,7 @@ def _load_queries(
     for number in range(tiling.units):
         corner = divide(item.unit + number, sizes.packs)[::-1], cluster_rank(tiling)
         target = cute.group_modes(pipeline.tiles[None, None, pipeline.slot(turn) * tiling.units + number], 0, 2)
-        _copy(source, cute.local_tile(sequence, _query_box(tiling), corner), target, barrier, tiling.hint & 1)
+        _copy(source, cute.local_tile(sequence, _query_box(tiling), corner), target, barrier, is_read_once=True)
 
 
 class Stream:
@@ -89,73 +85,130 @@ class Stream:
 
 
 def _copy_box(
-    stream: Stream, item: WorkTile, count: Int32, barrier: cute.Pointer, box: Int32 | int, row: Int32, *outer: Int32
+    stream: Stream,
+    item: WorkTile,
+    count: Int32,
+    barrier: cute.Pointer,
+    box: Int32 | int,
+    row: Int32,
+    batch_or_page: Int32,
 ) -> None:
     tiling = stream.tiling
     shape, boxes = (tiling.box_keys, CHANNELS), tiling.block_n // tiling.box_keys
-    rows = cute.domain_offset((row, 0), stream.source.tensor[(None, None, item.kv_head, *outer)])
+    rows = cute.domain_offset((row, 0), stream.source.tensor[None, None, item.kv_head, batch_or_page])
     first = cluster_rank(tiling) + (0 if stream.is_keys or tiling.slices == 1 else item.slice * tiling.cluster_size)
     for part in range(stream.parts):
         place, size = (stream.pipeline.slot(count) * stream.parts + part) * boxes + box, cute.size(shape)
         start = stream.pipeline.tiles.iterator + cute.assume(place * size, size & -size)
         target = cute.make_tensor(start, cute.make_layout((shape,), stride=((CHANNELS, 1),)))
         tile = cute.local_tile(rows, shape, (0, first * stream.parts + part))
-        _copy(stream.source, tile, target, barrier, tiling.hint & 2)
-
-
-def _pages(item: WorkTile, step: Int32, indices: Indices, sizes: Sizes, tiling: Variant) -> Int32:
-    """Lane i gets the page of the tile's i-th box."""
-    if not tiling.page_size:
-        return Int32(0)
-    box = cutlass.min(cute.arch.lane_idx(), tiling.block_n // tiling.box_keys - 1)
-    key = cutlass.max(tile_at(item, step, tiling) * tiling.block_n + box * tiling.box_keys, 0)
-    column = divide(cutlass.min(key, sizes.kv_len - 1), tiling.page_size)[0]
-    return at(indices.page_table, Int32, item.batch * indices.page_table_stride + column, 1)[0]
+        _copy(stream.source, tile, target, barrier, is_read_once=tiling.is_short)
 
 
 @cute.jit
-def _load_tile(
-    stream: cutlass.Constexpr, item: WorkTile, count: Int32, step: Int32, pages: Int32, sizes: Sizes
+def _pages(item: WorkTile, step: Int32, indices: Indices, tiling: cutlass.Constexpr) -> Int32:
+    """Lane i gets the page of the tile's i-th box. Past the sequence's end, that is one which the cache lacks."""
+    page = indices.count
+    if cutlass.const_expr(tiling.page_size):
+        key = tile_at(item, step, tiling) * tiling.block_n + cute.arch.lane_idx() * tiling.box_keys
+        if (key >= 0) & (key < item.kv_len) & (cute.arch.lane_idx() < tiling.block_n // tiling.box_keys):
+            place = item.batch * indices.page_table_stride + divide(key, tiling.page_size)[0]
+            page = at(indices.page_table, Int32, place, 1)[0]
+    return page
+
+
+@cute.jit
+def _copy_tile(
+    stream: cutlass.Constexpr, item: WorkTile, count: Int32, key: Int32, pages: Int32, barrier: cute.Pointer
 ) -> None:
     tiling = stream.tiling
-    barrier, key = Pipeline.producer_acquire(stream.pipeline, count), tile_at(item, step, tiling) * tiling.block_n
     if cutlass.const_expr(tiling.page_size):
         for box in cutlass.range(tiling.block_n // tiling.box_keys, unroll=1):
-            column, row = divide(key + box * tiling.box_keys, tiling.page_size)
-            used = cutlass.max(cutlass.min(item.kv_len - column * tiling.page_size, tiling.page_size), 0)
-            page = cute.arch.shuffle_sync(pages, box)
-            _copy_box(stream, item, count, barrier, box, tiling.page_size - used + row, page, used)
-    elif cutlass.const_expr(tiling.is_ragged):
-        row = sizes.kv_len - item.kv_len + key
-        _copy_box(stream, item, count, barrier, 0, row, item.batch, item.kv_start + item.kv_len)
+            row = divide(key + box * tiling.box_keys, tiling.page_size)[1]
+            _copy_box(stream, item, count, barrier, box, row, cute.arch.shuffle_sync(pages, box))
     else:
-        _copy_box(stream, item, count, barrier, 0, key, item.batch)
+        row = item.kv_start + key if cutlass.const_expr(tiling.is_ragged) else key
+        _copy_box(stream, item, count, barrier, 0, row, item.batch)
 
 
 @cute.jit
-def produce(
-    buffers: Buffers,
-    queue: Queue,
-    q: Source,
-    source: Source,
-    indices: Indices,
-    sizes: Sizes,
-    is_keys: cutlass.Constexpr,
-    tiling: cutlass.Constexpr,
+def _zero_rows(stream: cutlass.Constexpr, count: Int32, first: Int32) -> None:
+    """From that row of the slot to its last. The swizzle stays within a row, which is eight pieces of 16 bytes."""
+    pieces, zero = 8 * stream.tiling.block_n, Int32(0)
+    slot = (
+        Int32(stream.pipeline.tiles.iterator.toint())
+        + Pipeline.slot(stream.pipeline, count) * stream.parts * pieces * 16
+    )
+    for piece in cutlass.range(8 * first + cute.arch.lane_idx(), pieces, 32, unroll=1):
+        for part in cutlass.range_constexpr(stream.parts):
+            emit("st.shared.v4.b32 [$0], {$1, $1, $1, $1};", "r,r", slot + (part * pieces + piece) * 16, zero)
+    cute.arch.fence_view_async_shared()
+    cute.arch.sync_warp()
+
+
+@cute.jit
+def _load_ragged_values(
+    stream: cutlass.Constexpr, landing: Pipeline, landed: Int32, item: WorkTile, count: Int32, key: Int32, pages: Int32
+) -> Int32:
+    """A tile in which the sequence ends lands on a barrier of this warp's own. `landed` counts those."""
+    tiling, values = stream.tiling, stream.pipeline
+    needs_zeros = item.kv_len - key < tiling.block_n
+    if cutlass.const_expr(tiling.page_size):  # a box that is wholly past the end is not read
+        needs_zeros &= divide(item.kv_len, tiling.box_keys)[1] != 0
+    if needs_zeros:
+        Pipeline.wait_empty(values, count)
+        _copy_tile(stream, item, count, key, pages, Pipeline.expect_slot(values, landing.barriers.iterator))
+        Pipeline.consumer_wait(landing, landed)
+        _zero_rows(stream, count, cutlass.max(item.kv_len - key, 0))
+        with cute.arch.elect_one():
+            Pipeline.producer_commit(values, count)
+    else:
+        _copy_tile(stream, item, count, key, pages, Pipeline.producer_acquire(values, count))
+    return landed + Int32(needs_zeros)
+
+
+@cute.jit
+def produce_values(
+    buffers: Buffers, queue: Queue, v: Source, indices: Indices, sizes: Sizes, tiling: cutlass.Constexpr
 ) -> None:
-    """The warp that loads the keys also loads the queries, and asks for the next item shortly before it needs it."""
-    stream, turn, before = Stream(buffers, source, is_keys, tiling), Int32(0), Int32(0)
+    stream, turn, before, landed = Stream(buffers, v, False, tiling), Int32(0), Int32(0), Int32(0)
+    tiles = scheduler.wait_for_tiles(queue, turn)
+    if tiles > 0:  # nothing can start without the first keys and queries, so no values get ahead of them
+        cute.arch.barrier(barrier_id=FIRST_QUERIES, number_of_threads=64)
+    while tiles > 0:
+        pages = _pages(scheduler.read(queue, turn), Int32(0), indices, tiling)
+        for step in cutlass.range(tiles, unroll=1):
+            item, count = scheduler.read(queue, turn), before + step
+            key, next_pages = tile_at(item, step, tiling) * tiling.block_n, _pages(item, step + 1, indices, tiling)
+            if cutlass.const_expr(tiling.is_ragged):
+                landed = _load_ragged_values(stream, queue.last_values, landed, item, count, key, pages)
+            else:
+                _copy_tile(stream, item, count, key, pages, Pipeline.producer_acquire(buffers.v, count))
+            pages = next_pages
+        scheduler.release(queue, turn)
+        turn, before = turn + 1, before + tiles
+        tiles = scheduler.wait_for_tiles(queue, turn)
+
+
+@cute.jit
+def produce_keys(
+    buffers: Buffers, queue: Queue, q: Source, k: Source, indices: Indices, sizes: Sizes, tiling: cutlass.Constexpr
+) -> None:
+    """This warp also loads the queries, and asks for the next item shortly before it needs it."""
+    stream, turn, before = Stream(buffers, k, True, tiling), Int32(0), Int32(0)
     tiles = scheduler.wait_for_tiles(queue, turn)
     while tiles > 0:
-        pages = _pages(scheduler.read(queue, turn), Int32(0), indices, sizes, tiling)
+        pages = _pages(scheduler.read(queue, turn), Int32(0), indices, tiling)
         for step in cutlass.range(tiles, unroll=1):
-            item = scheduler.read(queue, turn)
-            next_pages = _pages(item, step + 1, indices, sizes, tiling)
-            if is_keys & (step == cutlass.max(tiles - tiling.lead, 0)):
+            item, count = scheduler.read(queue, turn), before + step
+            key, next_pages = tile_at(item, step, tiling) * tiling.block_n, _pages(item, step + 1, indices, tiling)
+            if step == cutlass.max(tiles - 2, 0):
                 scheduler.request(queue)
-            _load_tile(stream, item, before + step, step, pages, sizes)
-            if is_keys & (step == 0):
+            _copy_tile(stream, item, count, key, pages, Pipeline.producer_acquire(buffers.k, count))
+            if step == 0:
                 _load_queries(buffers.q, q, item, turn, sizes, tiling)
+                if turn == 0:
+                    cute.arch.barrier_arrive(barrier_id=FIRST_QUERIES, number_of_threads=64)
             pages = next_pages
         scheduler.release(queue, turn)
         turn, before = turn + 1, before + tiles

@@ -11,7 +11,8 @@ from runner.kernels.common.sm90.primitives import divide
 from runner.kernels.fmha.cute.sequences import Sequence
 from runner.kernels.fmha.cute.tiling import Variant
 
-CACHED_BYTES = 16 * 2**20  # of keys and values that L2 can keep for all SMs
+# The keys and values of one section: these many KV heads', within what L2 keeps easily and what it can keep at all.
+SECTION_HEADS, SECTION_BYTES = 4, (8 * 2**20, 24 * 2**20)
 FEWEST_TILES = 2  # in one split of the keys
 
 
@@ -78,7 +79,8 @@ def make_schedule(
     tail = items % processors
     if is_uneven or tiling.cluster_size > 1 or tail * tiling.units > processors:
         tail = 0
-    cached_keys = CACHED_BYTES // (2 * (tiling.head_dim + tiling.value_dim)) if is_uneven and runs > 1 else 0
+    least, most = (size // (2 * (tiling.head_dim + tiling.value_dim)) for size in SECTION_BYTES)
+    cached_keys = min(max(SECTION_HEADS * kv_len, least), most) if is_uneven and runs > 1 else 0
     counts = splits, items + tail * (tiling.units - 1), items - tail
     sizes = Sizes(batch, kv_heads, group, q_len, kv_len, behind, ahead, packs, cached_keys, *counts)
     return sizes, is_uneven and tiling.cluster_size == 1 and items > 2 * processors

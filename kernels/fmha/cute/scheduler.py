@@ -21,19 +21,22 @@ SLOTS, WORDS = 4, 16
 
 class Queue(NamedTuple):
     items: Pipeline  # tiles are [word, slot]
-    requests: Pipeline  # only its full barrier is used
+    requests: Pipeline  # of this and the next, only the full barrier is used
+    last_values: Pipeline  # for a sequence's last tile, which the loading warp must see before the others do
 
 
 def allocate_queue(memory: SmemAllocator) -> Queue:
     words = memory.allocate_tensor(Int32, cute.make_layout((WORDS, SLOTS)), 16)
-    barriers = (memory.allocate_tensor(Int64, cute.make_layout((slots, 2)), 8) for slots in (SLOTS, 1))
+    barriers = (memory.allocate_tensor(Int64, cute.make_layout((slots, 2)), 8) for slots in (SLOTS, 1, 1))
     return Queue(*(Pipeline(words, x) for x in barriers))
 
 
 def initialise_queue(queue: Queue, readers: int) -> None:
     for index in range(2 * SLOTS):
         cute.arch.mbarrier_init(queue.items.barriers.iterator + index, 1 if index < SLOTS else readers)
-    cute.arch.mbarrier_init(queue.requests.barriers.iterator, 1)
+    for pipeline in (queue.requests, queue.last_values):
+        cute.arch.mbarrier_init(pipeline.barriers.iterator, 1)
+    cute.arch.mbarrier_init_fence()
 
 
 def read(queue: Queue, turn: Int32) -> WorkTile:
@@ -74,15 +77,20 @@ def _dealt(turn: Int32, cluster_size: int) -> Int32:
 
 
 @cute.jit
+def _take(counter: Int64) -> Int32:
+    """Adds 1 for the whole warp, and gives the number that was there."""
+    taken = Int32(0)
+    if cute.arch.lane_idx() == 0:
+        taken = cute.arch.atomic_add(at(counter, Int32, Int64(0), 1).iterator, Int32(1))
+    return cute.arch.shuffle_sync(taken, 0)
+
+
+@cute.jit
 def _next_place(queue: Queue, counter: Int64, turn: Int32, tiling: cutlass.Constexpr) -> Int32:
     place = _dealt(turn + 1, tiling.cluster_size)
     if counter != 0:
         Pipeline.consumer_wait(queue.requests, turn)
-        cute.arch.griddepcontrol_wait()  # for the launch that clears the counter
-        if cute.arch.lane_idx() == 0:
-            taken = cute.arch.atomic_add(at(counter, Int32, Int64(0), 1).iterator, Int32(1))
-            place = cute.arch.grid_dim()[0] + taken
-        place = cute.arch.shuffle_sync(place, 0)
+        place = cute.arch.grid_dim()[0] + _take(counter)
     return place
 
 
@@ -102,11 +110,11 @@ def _batched_item(place: Int32, indices: Indices, sizes: Sizes, tiling: Variant)
 
 
 @cute.jit
-def _schedule_batch(queue: Queue, indices: Indices, counter: Int64, sizes: Sizes, tiling: cutlass.Constexpr) -> Int32:
+def _schedule_batch(queue: Queue, indices: Indices, sizes: Sizes, tiling: cutlass.Constexpr) -> Int32:
     turn, place = Int32(0), _dealt(Int32(0), tiling.cluster_size)
     while place < sizes.items:
         _publish(queue, turn, _batched_item(place, indices, sizes, tiling))
-        turn, place = turn + 1, _next_place(queue, counter, turn, tiling)
+        turn, place = turn + 1, _next_place(queue, indices.counter, turn, tiling)
     return turn
 
 
@@ -128,7 +136,7 @@ def _packed_item(place: Int32, own: Sequence, own_end: Int32, sizes: Sizes, tili
 
 
 @cute.jit
-def _schedule_packed(queue: Queue, indices: Indices, counter: Int64, sizes: Sizes, tiling: cutlass.Constexpr) -> Int32:
+def _schedule_packed(queue: Queue, indices: Indices, sizes: Sizes, tiling: cutlass.Constexpr) -> Int32:
     """Long sequences go first. The warp looks at 32 sequences at a time, in one pass for each class of length, and a
     class is the number of bits in a sequence's count of keys. The first pass only finds the highest class."""
     turn, place, passed, bits = Int32(0), _dealt(Int32(0), tiling.cluster_size), Int32(0), Int32(32)
@@ -143,17 +151,21 @@ def _schedule_packed(queue: Queue, indices: Indices, counter: Int64, sizes: Size
             passed = cutlass.min(cute.arch.shuffle_sync(own_end, 31), sizes.items)  # which bad offsets could exceed
             while place < passed:
                 _publish(queue, turn, _packed_item(place, own, own_end, sizes, tiling))
-                turn, place = turn + 1, _next_place(queue, counter, turn, tiling)
+                turn, place = turn + 1, _next_place(queue, indices.counter, turn, tiling)
         bits = cute.arch.warp_redux_sync(next_bits, "max")
     return turn
 
 
-def schedule(queue: Queue, indices: Indices, counter: Int64, sizes: Sizes, tiling: Variant) -> None:
-    turns = (_schedule_packed if tiling.is_packed else _schedule_batch)(queue, indices, counter, sizes, tiling)
+@cute.jit
+def schedule(queue: Queue, indices: Indices, sizes: Sizes, tiling: cutlass.Constexpr) -> None:
+    """The counter's second word counts the blocks that have taken their last item. The last of them zeroes both."""
+    if cutlass.const_expr(tiling.is_packed):
+        turns = _schedule_packed(queue, indices, sizes, tiling)
+    else:
+        turns = _schedule_batch(queue, indices, sizes, tiling)
     _publish(queue, turns, (Int32(0),))
-
-
-@cute.kernel
-def clear(counter: Int64) -> None:
-    cute.arch.griddepcontrol_launch_dependents()
-    at(counter, Int32, Int64(0), 1)[0] = Int32(0)
+    if indices.counter != 0:
+        cute.arch.fence_acq_rel_gpu()
+        if (_take(indices.counter + 4) == cute.arch.grid_dim()[0] - 1) & (cute.arch.lane_idx() == 0):
+            cute.arch.fence_acq_rel_gpu()
+            at(indices.counter, Int64, Int64(0), 1)[0] = Int64(0)

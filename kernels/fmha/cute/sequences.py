@@ -11,7 +11,7 @@ from runner.kernels.common.sm90.primitives import at
 class Indices(NamedTuple):
     """Addresses of int32 tensors, or 0."""
 
-    counter: Int64  # of the items that blocks have taken
+    counter: Int64  # of the items that blocks have taken; see counters.py
     cu_seqlens_q: Int64
     cu_seqlens_k: Int64
     kv_starts: Int64

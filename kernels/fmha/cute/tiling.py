@@ -1,7 +1,7 @@
 """Choosing dense attention's tile sizes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.kernels.common.layouts import power_of_two
@@ -20,8 +20,7 @@ class Variant(Tiling):
     is_ragged: bool = False  # whether the sequences have lengths of their own
     is_packed: bool = False
     page_size: int = 0  # of a paged cache
-    hint: int = 0
-    lead: int = 2
+    is_short: bool = False  # whether one unit holds all the queries of a KV head, so that each key is read once
 
     @property
     def box_keys(self) -> int:
@@ -63,11 +62,14 @@ def choose(
     width = min(pv_width or 512, _padded(value_dim))
     usual = 1 if is_short else 3 if max(head_dim, width) <= 64 else 2
     pack = power_of_two(group) if is_short else math.gcd(group, ROWS)
-    depths = (3, 2) if is_short or usual == 3 else (2,)
+    depths = (3, 2) if usual == 3 or (is_short and width != 128) else (2,)  # at 128, a third only slows the memory
     for keys in (block_n,) if block_n else (128, 96, 64, 48, 32, 16):
         for count in (stages,) if stages else depths:
             sizes = head_dim, value_dim, pack, warpgroups or usual, keys, count, width
-            tiling = Variant(*sizes, p_path or P_PATHS[0], exact_max=exact_max, has_packs=group > pack, **options)
+            tiling = Variant(
+                *sizes, p_path or P_PATHS[0], exact_max=exact_max, has_packs=group > pack, is_short=is_short, **options
+            )
             if tiling.fits:
-                return tiling
+                prefetching = replace(tiling, q_stages=2)  # the next item's queries load while this one is worked on
+                return prefetching if prefetching.fits and not is_short else tiling
     raise NotImplementedError("these knobs need more shared memory or registers than an SM has")
