@@ -134,3 +134,9 @@ def test_each_marked_stage_is_timed(device):
     record = trial(staged, normal(device, torch.float32, 64), lambda x: (x + 1) * 2, device, operator=operator)
     assert list(record["metrics"]) == ["short_us", "long_us"]
     assert 0 < record["metrics"]["short_us"] < 10_000 < record["metrics"]["long_us"]
+
+
+def test_a_case_that_a_later_part_replaces_is_not_lost_silently(declare, capsys):
+    parts = "parts:\n  first: {kernel: fmha, backend: eager, timer: wall}\n  second: {kernel: fmha, backend: eager}\n"
+    assert main(["experiment=mine", "--config-dir", str(declare(parts)), "--dry-run"]) == 0
+    assert "a later part replaces 1 of the cases of first" in capsys.readouterr().err

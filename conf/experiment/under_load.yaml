@@ -6,8 +6,8 @@ hydra:
     params:
       timer: cupti,sustained
 parts:
-  against_fa4: &attention {kernel: fmha, shape: [llama8b_8k, gemma_4k], recipe: token_major, kernel.causal: true, backend: cute, baseline: fa4}
-  against_cudnn: {<<: *attention, shape: [llama8b_8k, mha_d64], baseline: cudnn}
+  attention: &causal {kernel: fmha, shape: [llama8b_8k, gemma_4k], recipe: token_major, kernel.causal: true, backend: cute, baseline: fa4}
+  narrow_attention: {<<: *causal, shape: mha_d64, baseline: cudnn}
   index_scores: {kernel: dsa_index, shape: prod, backend: cuda, baseline: native_matmul}
   mamba: {kernel: mamba3_mimo, shape: s2048_b16, backend: tilelang}
   sparse: {kernel: sparse_attention, shape: 480p, backend: cute}

@@ -42,6 +42,10 @@ def expand(catalog: Catalog, axes: dict[str, Axis], task: str = "measure") -> Pl
     groups = itertools.count()
     planned = [(part, expansion.cases(kernels, groups)) for part, expansion in zip(parts, expansions, strict=True)]
     cases = {case.id: case for _, found in planned for case in found}
+    for part, found in planned:
+        if replaced := [case for case in found if cases[case.id].config != case.config]:
+            how = "to run both, sweep the setting in which they differ"
+            catalog.notices.append(f"a later part replaces {len(replaced)} of the cases of {part.name}; {how}")
     if not cases and not any(expansion.untunable for expansion in expansions):
         raise UsageError("no case: these kernels, shapes, dtypes and backends have no combination that applies")
     used = set().union(*(expansion.edits.used for expansion in expansions))
