@@ -283,6 +283,7 @@ def test_a_search_is_plotted_against_each_knob(browser, tmp_path):
     search = record(50, id="search", task="tune", tuning=tuning | {"size": 4, "statuses": {"pass": 3}})
     show(browser, tmp_path, candidate(90, 1, "plain"), candidate(70, 2, "plain"), candidate(50, 2, HOSTILE), search)
     wait_until(lambda: len(texts(browser, "#tuning .point")) == 6, 30)
+    assert len(texts(browser, "#speedups details")) == 1
     assert texts(browser, "#tuning .xtick") == ["1", "2", "plain", HOSTILE]
     script = "return document.querySelector('#tuning .plot').data.map(trace => [trace.x, trace.y])"
     assert browser.execute_script(script) == [[["1", "2"], [90, 70]], [["2"], [50]]]

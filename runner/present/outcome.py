@@ -29,6 +29,6 @@ def why_no_speedup(record: Record) -> str:
         return "a candidate that was timed briefly, and by itself"
     if notes := [note for note in record["notes"] if note.startswith("baseline ")]:
         return "; ".join(notes)
-    if "baseline=none" in (record["command"] or "").split():
+    if "baseline=none" in (record["command"] or "").split() or record["task"] == "profile":
         return "no baseline was asked for"
     return "it has no baseline that runs here"

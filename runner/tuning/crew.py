@@ -46,6 +46,7 @@ class Crew:
         self._compiled: list[Knobs] = []
         self._longest_s = 0.0  # that a candidate has taken, of those that ended well
         self.best_us = math.inf
+        self.stragglers: list[Knobs] = []  # cut off by the deadline, after ten times as long as any other took
 
     def close(self) -> None:
         for member in self._members():
@@ -76,6 +77,9 @@ class Crew:
             if not any(member.is_busy for member in self._members()):
                 break
             yield from self._collect(deadline)
+        for member in self._members():
+            if member.is_busy and member.knobs and 0 < 10 * self._longest_s < time.monotonic() - member.since:
+                self.stragglers.append(member.knobs)
         for member in self._compilers:
             self._dismiss(member)
         while (judge := self._judge) and judge.is_busy:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from runner.execute.ahead import compilers_that_fit
 from runner.execute.support import is_interpreted
 from runner.plan.trees import Tree
+from runner.present.labels import word
 from runner.present.outcome import TIE
 from runner.tuning.crew import Crew, Unsolved
 from runner.tuning.journal import Fields, Journal, Knobs, name_of
@@ -47,6 +48,9 @@ def tune_case(config: Tree, size: float | None, stem: str, announce: Callable[[s
         except Unsolved as unsolved:
             winner = unsolved.fields
 
+    if crew.stragglers:
+        names = "; ".join(" ".join(word(*pair) for pair in knobs.items()) for knobs in crew.stragglers)
+        winner |= {"notes": [*winner.get("notes", []), f"the budget ended while these seemed to hang: {names}"]}
     tried = _tried(results)
     sources = {path: then for _, fields in results.values() for path, then in fields.pop("sources", {}).items()}
     summary = {"space": space["knobs"], "size": search.size, "seconds": time.monotonic() - started, "key": space["key"]}

@@ -33,8 +33,10 @@ function draw() {
     find("#filtered").replaceChildren(...(state.search || chosen.length ? [`The filters leave ${number(cases.length)} of ${counted(CASES.length, "case")}. `, clear] : []));
     find("main").classList.toggle("empty", !cases.length);
     document.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
-    for (const part of [drawWarnings, drawOverview, drawTuning, drawLaunches, drawScaling, drawRoofline, drawTrust]) part(cases);
-    drawKernels(cases, find("[name=measure]").value);
+    // A search's winner stands for its candidates, but for those that failed.
+    const main = cases.some((c) => c.tuning) ? cases.filter((c) => !c.search || c.outcome === "failure") : cases;
+    for (const part of [drawWarnings, drawOverview, drawTuning, drawLaunches, drawScaling, drawRoofline, drawTrust]) part(main);
+    drawKernels(main, find("[name=measure]").value);
   }
   drawTable(view.cases, state);
 }

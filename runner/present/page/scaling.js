@@ -47,7 +47,7 @@ function scalingCard(choices) {
 }
 
 function drawScaling(cases) {
-  const kernels = groupBy(cases.filter((c) => c.latency_us && !c.search), (c) => c.kernel).map(scalingChoices).filter((choices) => choices.length);
+  const kernels = groupBy(cases.filter((c) => c.latency_us), (c) => c.kernel).map(scalingChoices).filter((choices) => choices.length);
   const none = element("p.note", "No two timed cases differ in just one size or knob. Sweep one, as in shape.NAME=1024,2048,4096.");
   find("#scaling .body").replaceChildren(kernels.length ? growing(kernels, 6, scalingCard) : none);
 }
