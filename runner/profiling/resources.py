@@ -37,7 +37,7 @@ def add_resources(launches: list[Tree], subject: Subject) -> list[str]:
     except RuntimeError as error:
         return [f"no spills: they are read from a CUDA graph of the call ({one_line(error.__context__ or error)})"]
     for launch in kernels:
-        launch["local_bytes"] = local.get((launch["name"], launch["registers"]))
+        launch["local_bytes"] = local.get((launch["name"], *launch["grid"], *launch["block"]))
     return []
 
 
@@ -60,16 +60,16 @@ def _captured(subject: Subject) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _local_memory(driver: Any, graph: torch.cuda.CUDAGraph) -> dict[tuple[str, int], int]:
-    """A thread's bytes, by each kernel's name and registers."""
+def _local_memory(driver: Any, graph: torch.cuda.CUDAGraph) -> dict[tuple[Any, ...], int]:
+    """A thread's bytes, by each kernel's name, grid and block."""
     handle, attribute = graph.raw_cuda_graph(), driver.CUfunction_attribute
-    found: dict[tuple[str, int], int] = {}
+    found: dict[tuple[Any, ...], int] = {}
     for node in _ask(driver.cuGraphGetNodes, handle, driver.cuGraphGetNodes(handle)[2]) or ():
         if _ask(driver.cuGraphNodeGetType, node) == driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
             parameters = _ask(driver.cuGraphKernelNodeGetParams, node)
             function = parameters.func if int(parameters.func) else _ask(driver.cuKernelGetFunction, parameters.kern)
             name = _ask(driver.cuFuncGetName, function).decode()
-            registers = _ask(driver.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, function)
+            sizes = [getattr(parameters, f"{what}Dim{axis}") for what in ("grid", "block") for axis in "XYZ"]
             local = _ask(driver.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, function)
-            found |= dict.fromkeys([(name, registers), (torch._C._demangle(name), registers)], local)
+            found |= dict.fromkeys([(name, *sizes), (torch._C._demangle(name), *sizes)], local)
     return found
