@@ -75,12 +75,8 @@ class Stream:
     """Keys or values on their way to a pipeline, whose slots hold all rows of the first 64 channels, and so on."""
 
     def __init__(self, buffers: Buffers, source: Source, is_keys: bool, tiling: Variant) -> None:
-        self.pipeline, self.source, self.is_keys, self.tiling = (
-            buffers.k if is_keys else buffers.v,
-            source,
-            is_keys,
-            tiling,
-        )
+        self.source, self.is_keys, self.tiling = source, is_keys, tiling
+        self.pipeline = buffers.k if is_keys else buffers.v
         self.parts = (tiling.depth if is_keys else tiling.columns) // CHANNELS
 
 
@@ -135,10 +131,8 @@ def _copy_tile(
 def _zero_rows(stream: cutlass.Constexpr, count: Int32, first: Int32) -> None:
     """From that row of the slot to its last. The swizzle stays within a row, which is eight pieces of 16 bytes."""
     pieces, zero = 8 * stream.tiling.block_n, Int32(0)
-    slot = (
-        Int32(stream.pipeline.tiles.iterator.toint())
-        + Pipeline.slot(stream.pipeline, count) * stream.parts * pieces * 16
-    )
+    offset = Pipeline.slot(stream.pipeline, count) * stream.parts * pieces * 16
+    slot = Int32(stream.pipeline.tiles.iterator.toint()) + offset
     for piece in cutlass.range(8 * first + cute.arch.lane_idx(), pieces, 32, unroll=1):
         for part in cutlass.range_constexpr(stream.parts):
             emit("st.shared.v4.b32 [$0], {$1, $1, $1, $1};", "r,r", slot + (part * pieces + piece) * 16, zero)

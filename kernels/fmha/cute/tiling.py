@@ -62,7 +62,7 @@ def choose(
     width = min(pv_width or 512, _padded(value_dim))
     usual = 1 if is_short else 3 if max(head_dim, width) <= 64 else 2
     pack = power_of_two(group) if is_short else math.gcd(group, ROWS)
-    depths = (3, 2) if usual == 3 or (is_short and width != 128) else (2,)  # at 128, a third only slows the memory
+    depths = (3, 2) if usual == 3 or (is_short and width != 128) else (2,)  # decoding at 128 is faster with two
     for keys in (block_n,) if block_n else (128, 96, 64, 48, 32, 16):
         for count in (stages,) if stages else depths:
             sizes = head_dim, value_dim, pack, warpgroups or usual, keys, count, width
