@@ -1,4 +1,4 @@
-description: The forward pass of a Mamba-3 MIMO layer
+description: A Mamba-3 MIMO layer
 
 inputs: runner.references.mamba3_mimo.inputs
 reference: runner.references.mamba3_mimo.chunked
@@ -6,8 +6,9 @@ cost: runner.references.mamba3_mimo.cost
 
 positional: []
 # The inputs are drawn in float32 with pairwise rotation. This is the contract of every backend that names no other.
-cast: {q: case, k: case, v: case, z: case, q_bias: case, k_bias: case, mimo_v: case, mimo_z: case, mimo_o: case, D: case}
-options: {gate: true, skip: true, tf32: false}
+cast: {q: case, k: case, v: case, z: case, state_k: case, state_v: case,
+       q_bias: case, k_bias: case, mimo_v: case, mimo_z: case, mimo_o: case, D: case}
+options: {gate: true, skip: true, tf32: false, state: false, packed: false}
 axes: [batch, token, head, column]
 
 default_shape: s512
@@ -32,10 +33,19 @@ edges:
   groups_of_3: {shape.heads: 6, shape.groups: 2}
   no_groups: {shape.heads: 3, shape.groups: 3}
   every_channel_rotates: {shape.rotary_divisor: 2}
+  packed_states: {kernel.packed: true, kernel.state: true}
+  a_state_that_lasts: {kernel.state: true, recipe.decay: 0.0}
 
 backends:
+  cuda:
+    _target_: runner.kernels.mamba3_mimo.layer.backend
+    knobs: {language: cuda}
+    dtypes: [bf16, fp16]
+  triton:
+    _target_: runner.kernels.mamba3_mimo.layer.backend
+    knobs: {language: triton}
   tilelang:
-    _target_: runner.kernels.mamba3_mimo.tilelang_forward.mamba3_mimo
+    _target_: runner.kernels.mamba3_mimo.tilelang_forward.backend
     knobs: {chunk_size: null, segments: null, threads: null}
   mamba_ssm:
     _target_: runner.kernels.mamba3_mimo.upstream.prepare

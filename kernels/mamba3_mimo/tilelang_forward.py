@@ -17,7 +17,8 @@ from runner.kernels.common.devices import expect_hopper
 from runner.kernels.common.layouts import SHARED_MEMORY
 from runner.kernels.common.plans import Run, after, planned
 from runner.kernels.mamba3_mimo import tilelang_scan, tilelang_segments
-from runner.kernels.mamba3_mimo.checks import SCHEDULE, check_layer
+from runner.kernels.mamba3_mimo.checks import SCHEDULE, TENSORS, by_name, check_layer
+from runner.kernels.mamba3_mimo.operands import is_ready, made_ready
 from runner.kernels.mamba3_mimo.tilelang_segments import Layer
 
 # The programs place their own barriers and keep their own indices in bounds.
@@ -30,7 +31,6 @@ PASSES = dict.fromkeys(
     ),
     True,
 )
-TENSORS = ("q", "k", "v", "q_bias", "k_bias", "mimo_v", "mimo_o", "angles", "adt", "dt", "trap", "z", "mimo_z", "D")
 KERNEL_TENSORS = ("q", "k", "v", "z", "q_bias", "k_bias", "mimo_v", "mimo_z", "mimo_o", "D", *SCHEDULE)
 IN_KERNEL_ORDER = operator.itemgetter(*map(TENSORS.index, KERNEL_TENSORS))
 
@@ -76,14 +76,6 @@ def _segment_length(layer: Layer, v: Tensor, room: int, wanted: int | None) -> i
     return -(-seq_len // (wanted * layer.chunk)) * layer.chunk
 
 
-def _is_ready(x: Tensor) -> bool:
-    return x.is_contiguous() and x.data_ptr() % 16 == 0
-
-
-def _made_ready(x: Tensor) -> Tensor:
-    return x if _is_ready(x) else x.clone(memory_format=torch.contiguous_format)
-
-
 def _plan(
     tensors: tuple[Any, ...],
     tf32: bool,
@@ -91,14 +83,14 @@ def _plan(
     segments: int | None = None,
     threads: int | None = None,
 ) -> Run:
-    given = {name: x for name, x in zip(TENSORS, tensors, strict=True) if x is not None}
+    given = by_name(tensors)
     check_layer(given)
     layer, v = _layer(given, tf32, chunk_size, threads), given["v"]
     shape = tuple(v.shape)
     if 0 in shape:
         return lambda q, *_: q.new_empty(shape)
 
-    ready = [x for x in given.values() if _is_ready(x)]
+    ready = [x for x in given.values() if is_ready(x)]
     length = _segment_length(layer, v, v.nbytes + sum(x.nbytes for x in ready), segments)
     sequences, borders = shape[0] * layer.heads, (shape[1] - 1) // length
     states_shape = sequences * borders or 1, *layer.state_shape
@@ -121,7 +113,7 @@ def _plan(
         find_outputs(*arguments)
         return out
 
-    return run if len(ready) == len(given) else after(_made_ready, run)
+    return run if len(ready) == len(given) else after(made_ready, run)
 
 
 def plan(*arguments: Any) -> Run:
@@ -172,3 +164,10 @@ def mamba3_mimo(
     """
     tensors = q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D
     return _planned(tensors, tf32, chunk_size, segments, threads)
+
+
+def backend(**keywords: Any) -> Tensor:
+    """As the runner calls it, with whichever inputs a case has."""
+    if "state_h" in keywords or "cu_seqlens" in keywords:
+        raise NotImplementedError("takes no state and no packed sequences")
+    return mamba3_mimo(**keywords)

@@ -8,19 +8,22 @@ Each function calls the `torch.library` op of the same name in `torch.ops.runner
 that it is written in, is imported when the op first needs it.
 """
 
+from runner.kernels.mamba3_mimo.state import Mamba3State
 from runner.ops._attention import attention, fp4_attention, index_scores, sparse_attention, vsa
 from runner.ops._fusions import modulate_chain, qknorm_rope, residual_modulate, rmsnorm_modulate, swiglu
 from runner.ops._linears import fp8_linear, nvfp4_decode, nvfp4_linear, nvfp4_quantize
-from runner.ops._state_space import mamba3_mimo
+from runner.ops._state_space import mamba3_mimo, mamba3_step
 from runner.references.video_tiles import Layout
 
 __all__ = [
     "Layout",
+    "Mamba3State",
     "attention",
     "fp4_attention",
     "fp8_linear",
     "index_scores",
     "mamba3_mimo",
+    "mamba3_step",
     "modulate_chain",
     "nvfp4_decode",
     "nvfp4_linear",

@@ -1,0 +1,60 @@
+"""The launch of step.cu."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.kernels.common.layouts import power_of_two, tma_can_read
+from runner.kernels.common.nvrtc import Macros, launcher
+from runner.kernels.common.plans import Run
+from runner.kernels.mamba3_mimo.checks import TENSORS
+from runner.kernels.mamba3_mimo.cuda_tools import layer_macros
+from runner.kernels.mamba3_step.step import STATE
+
+SOURCE = Path(__file__).with_name("step.cu")
+NAMES = (*STATE, *TENSORS)
+STATIC_SHARED_MEMORY = 47 * 1024
+_Problem: Any = ctypes.c_void_p * (len(NAMES) + 1)
+
+
+def _threads(blocks: int, processors: int) -> tuple[int, int]:
+    """For each block, and the blocks for each SM. A block that has an SM to itself is done sooner with more."""
+    return (512, 1) if blocks <= processors else (256, 2)
+
+
+def macros_for(x: dict[str, Any], pairwise: bool, threads: int, blocks: int) -> Macros:
+    N, P = x["q"].shape[3], x["v"].shape[2]
+    width = 4 if N % 4 == 0 and tma_can_read(x["state_h"]) else 1
+    lanes = min(32, power_of_two(N // width))
+    depth = max(1, min(-(-P * lanes // threads), 32 // (width * -(-N // (width * lanes)))))
+    tiling = {"THREADS": threads, "BLOCKS": blocks, "WIDTH": width, "LANES": lanes, "DEPTH": depth}
+    strides = {
+        f"{name.upper()}_STRIDES": "0" if x[name] is None else ",".join(map(str, x[name].stride())) for name in NAMES
+    }
+    return layer_macros(x, PAIRWISE=int(pairwise), **tiling, **strides)
+
+
+def plan(*arguments: Any) -> Run:
+    """Its arguments are the state's four tensors, TENSORS and `pairwise`."""
+    x = dict(zip(NAMES, arguments, strict=False))
+    (B, R, _, N), shape = x["q"].shape, tuple(x["v"].shape)
+    if R > 8 or 4 * (3 * R * (N + shape[2]) + shape[2]) > STATIC_SHARED_MEMORY or B * shape[1] >= 2**31:
+        raise NotImplementedError("takes ranks up to 8, R · (N + P) up to 3,000, and under 2^31 heads over the batch")
+    if 0 in shape:
+        return lambda *tensors: tensors[3].new_empty(shape)
+    device = x["q"].device
+    threads, blocks = _threads(B * shape[1], torch.cuda.get_device_properties(device).multi_processor_count)
+    macros = macros_for(x, arguments[-1], threads, blocks)
+    launch = launcher(
+        SOURCE, "mamba3_step", macros, [], blocks=B * shape[1], threads=threads, shared_bytes=0, device=device
+    )
+
+    def run(*tensors: Any) -> Tensor:
+        y = tensors[3].new_empty(shape)
+        launch((), _Problem(*[x if x is None else x.data_ptr() for x in tensors], y.data_ptr()))
+        return y
+
+    return run
