@@ -49,7 +49,7 @@ def mamba3_mimo(
     """
     if Angles.shape[-1] * rotary_dim_divisor != Q.shape[-1]:
         raise ValueError(f"N = {Q.shape[-1]} must be rotary_dim_divisor times the {Angles.shape[-1]} angles")
-    x = {"q": to_pairs(Q.to(dtype)), "k": to_pairs(K.to(dtype)), "v": V.to(dtype)}
+    x: dict[str, Any] = {"q": to_pairs(Q.to(dtype)), "k": to_pairs(K.to(dtype)), "v": V.to(dtype)}
     x |= {"angles": Angles.float(), "adt": ADT.float(), "dt": DT.float(), "trap": Trap.float()}
     if Z is not None:
         x["z"] = Z.to(dtype)

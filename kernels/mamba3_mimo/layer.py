@@ -61,7 +61,7 @@ def _state_shapes(*tensors: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def _ready(tensors: tuple[Any, ...]) -> list[Any]:
-    ready = [x if x is None else made_ready(x) for x in tensors]
+    ready: list[Any] = [x if x is None else made_ready(x) for x in tensors]
     if ready[COUNT + 1] is not None:
         ready[COUNT + 1] = safe_borders(ready[COUNT + 1], ready[0].shape[1])
     return ready

@@ -36,34 +36,34 @@ def _their_backward() -> Any:
 
 
 @functools.cache
-def _for_fixed_sizes(builder: Callable[..., Any], *sizes: int) -> Callable[..., Any]:
+def _for_fixed_sizes(module: Callable[[], Any], name: str, *sizes: int) -> Callable[..., Any]:
     """A stand-in for one of their kernel builders, which puts `sizes` in place of its first four arguments."""
-    build = functools.cache(functools.partial(builder, *sizes))
+    build = functools.cache(functools.partial(getattr(module(), name), *sizes))
     return lambda *arguments, **keywords: build(*arguments[4:], **keywords)
 
 
 @contextlib.contextmanager
-def _replaced(module: Any, name: str, sizes: tuple[int, ...]) -> Iterator[None]:
-    released = getattr(module, name)
-    setattr(module, name, _for_fixed_sizes(released, *sizes))
+def _replaced(module: Callable[[], Any], name: str, sizes: tuple[int, ...]) -> Iterator[None]:
+    released = getattr(module(), name)
+    setattr(module(), name, _for_fixed_sizes(module, name, *sizes))
     try:
         yield
     finally:
-        setattr(module, name, released)
+        setattr(module(), name, released)
 
 
 def with_fixed_sizes(*arguments: Any, **keywords: Any) -> Any:
     """Their function, with its forward and its backward built for these inputs' B, S, H and G."""
     q, v = (arguments[0], arguments[2]) if arguments else (keywords["Q"], keywords["V"])
     sizes = *v.shape[:3], q.shape[3]
-    with _replaced(_their_forward(), "mamba_mimo_fwd", sizes):
+    with _replaced(_their_forward, "mamba_mimo_fwd", sizes):
         y = _their_function()(*arguments, **keywords)
     if node := getattr(y, "grad_fn", None):
         during = contextlib.ExitStack()
 
         def begin(_: Any) -> None:
             for name in ("mamba_mimo_bwd_fwd", "mamba_mimo_bwd_bwd"):
-                during.enter_context(_replaced(_their_backward(), name, sizes))
+                during.enter_context(_replaced(_their_backward, name, sizes))
 
         node.register_prehook(begin)
         node.register_hook(lambda *_: during.close())

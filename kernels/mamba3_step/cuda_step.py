@@ -17,6 +17,7 @@ from runner.kernels.mamba3_step.step import STATE
 SOURCE = Path(__file__).with_name("step.cu")
 NAMES = (*STATE, *TENSORS)
 STATIC_SHARED_MEMORY = 47 * 1024
+TRIAL: dict[str, int] = {}
 _Problem: Any = ctypes.c_void_p * (len(NAMES) + 1)
 
 
@@ -30,7 +31,7 @@ def macros_for(x: dict[str, Any], pairwise: bool, threads: int, blocks: int) -> 
     width = 4 if N % 4 == 0 and tma_can_read(x["state_h"]) else 1
     lanes = min(32, power_of_two(N // width))
     depth = max(1, min(-(-P * lanes // threads), 32 // (width * -(-N // (width * lanes)))))
-    tiling = {"THREADS": threads, "BLOCKS": blocks, "WIDTH": width, "LANES": lanes, "DEPTH": depth}
+    tiling = {"THREADS": threads, "BLOCKS": blocks, "WIDTH": width, "LANES": lanes, "DEPTH": depth, "STAGED": 0} | TRIAL
     strides = {
         f"{name.upper()}_STRIDES": "0" if x[name] is None else ",".join(map(str, x[name].stride())) for name in NAMES
     }
@@ -47,9 +48,17 @@ def plan(*arguments: Any) -> Run:
         return lambda *tensors: tensors[3].new_empty(shape)
     device = x["q"].device
     threads, blocks = _threads(B * shape[1], torch.cuda.get_device_properties(device).multi_processor_count)
+    threads = TRIAL.get("THREADS", threads)
     macros = macros_for(x, arguments[-1], threads, blocks)
     launch = launcher(
-        SOURCE, "mamba3_step", macros, [], blocks=B * shape[1], threads=threads, shared_bytes=0, device=device
+        SOURCE,
+        "mamba3_step",
+        macros,
+        [],
+        blocks=B * shape[1],
+        threads=threads,
+        shared_bytes=TRIAL.get("STAGED", 0) * 4 * N * shape[2],
+        device=device,
     )
 
     def run(*tensors: Any) -> Tensor:

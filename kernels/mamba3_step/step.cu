@@ -36,27 +36,34 @@ struct Problem {
 using Piece = Vector<float, WIDTH>;
 
 constexpr int ROWS = THREADS / LANES, PIECES = (N / WIDTH + LANES - 1) / LANES;
-constexpr int PAIRS = N / 2, PAIR_THREADS = THREADS / 2;
+constexpr int PAIRS = N / 2, HALF = THREADS / 2;  // half the threads rotate pairs, and the others scale columns
 
 // h[p, n] gains Σ_r new_value[p][r] · new_key[r][n], and likewise the old. y[p] is Σ_r,n gain[p][r] · query[r][n] · h[p, n].
 struct Shared {
   alignas(16) float query[R][N], new_key[R][N], old_key[R][N];
   alignas(16) float gain[P][R], new_value[P][R], old_value[P][R];
-  float skipped[P];
+  float skipped[P], decay;
 };
+
+// The compiler would split this one in four.
+DEVICE void store(float* target, const Vector<float, 4>& x) {
+  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(x.at[0]), "f"(x.at[1]), "f"(x.at[2]), "f"(x.at[3]));
+}
+DEVICE void store(float* target, const Vector<float, 1>& x) { *target = x.at[0]; }
 
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 
 // 2π is split in two, so that whole turns come off without error.
 DEVICE float wrap(float theta) {
-  const float turns = rintf(theta / (2 * PI));
+  const float turns = rintf(theta * (0.5f / PI));
   return fmaf(turns, 1.7484555e-7f, fmaf(turns, -2 * PI, theta));
 }
 
-DEVICE void rotate_pair(const Problem& x, Shared& shared, int b, int head, int pair, float dt) {
+DEVICE void rotate_pair(const Problem& x, Shared& shared, int b, int head, int pair) {
+  const float dt = x.dt(b, head).get();
   const int group = head / (H / G), n[2] = {PAIRWISE ? 2 * pair : pair, PAIRWISE ? 2 * pair + 1 : PAIRS + pair};
   float theta = 0, rate = 0, query[R][2], key[R][2], old[R][2];
-  if (pair < A) theta = x.state_angle(b, head, pair).get(), rate = x.angles(b, head, pair).get();
+  if (A == PAIRS || pair < A) theta = x.state_angle(b, head, pair).get(), rate = x.angles(b, head, pair).get();
 #pragma unroll
   for (int r = 0; r < R; ++r)
 #pragma unroll
@@ -65,8 +72,8 @@ DEVICE void rotate_pair(const Problem& x, Shared& shared, int b, int head, int p
       key[r][e] = x.k(b, r, group, n[e]).get() + x.k_bias(head, r, n[e]).get();
       old[r][e] = x.state_k(b, r, head, n[e]).get();
     }
-  theta = pair < A ? wrap(theta) + PI * tanhf(rate) * dt : 0;
-  if (pair < A) x.state_angle(b, head, pair).set(theta);
+  theta = wrap(theta) + PI * tanhf(rate) * dt;
+  if (A == PAIRS || pair < A) x.state_angle(b, head, pair).set(theta);
   const float within = wrap(theta), cos = __cosf(within), sin = __sinf(within);
 #pragma unroll
   for (int r = 0; r < R; ++r)
@@ -81,7 +88,8 @@ DEVICE void rotate_pair(const Problem& x, Shared& shared, int b, int head, int p
     }
 }
 
-DEVICE void scale_column(const Problem& x, Shared& shared, int b, int head, int p, float dt, float trap, float decay) {
+DEVICE void scale_column(const Problem& x, Shared& shared, int b, int head, int p) {
+  const float dt = x.dt(b, head).get(), trap = x.trap(b, head).get(), decay = expf(x.adt(b, head).get());
   const DATA value = x.v(b, head, p);
   const float old = x.state_v(b, head, p).get(), z = GATE ? x.z(b, head, p).get() : 0, skip = SKIP ? x.skip(head).get() : 0;
   float scale_v[R], scale_o[R], scale_z[R], skipped = 0;
@@ -100,10 +108,12 @@ DEVICE void scale_column(const Problem& x, Shared& shared, int b, int head, int 
     skipped += gain * scale_v[r];
   }
   shared.skipped[p] = SKIP ? skip * value.get() * skipped : 0;
+  if (p == 0) shared.decay = decay;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mamba3_step(const __grid_constant__ Problem x) {
   __shared__ Shared shared;
+  extern __shared__ __align__(16) float staged[];
   const int b = blockIdx.x / H, head = blockIdx.x % H, thread = threadIdx.x, lane = thread % LANES, row = thread / LANES;
   const auto has_row = [](int p) { return P % (ROWS * DEPTH) == 0 || p < P; };
   const auto has_channel = [](int n) { return N % (LANES * WIDTH) == 0 || n < N; };
@@ -114,21 +124,35 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mamba3_step(const 
 #pragma unroll
       for (int j = 0; j < PIECES; ++j) {
         const int p = first + i * ROWS + row, n = (j * LANES + lane) * WIDTH;
-        if (has_row(p) && has_channel(n)) h[i][j] = reinterpret_cast<const Piece&>(x.state_h(b, head, p, n));
+        if (has_row(p) && has_channel(n)) h[i][j] = reinterpret_cast<const Piece&>(STAGED ? staged[p * N + n] : x.state_h(b, head, p, n));
       }
   };
 
-  const float dt = x.dt(b, head).get(), trap = x.trap(b, head).get(), adt = x.adt(b, head).get();
-  load(0);
-  if (thread < PAIR_THREADS)
-    for (int pair = thread; pair < PAIRS; pair += PAIR_THREADS) rotate_pair(x, shared, b, head, pair, dt);
-  else
-    for (int p = thread - PAIR_THREADS; p < P; p += THREADS - PAIR_THREADS) scale_column(x, shared, b, head, p, dt, trap, expf(adt));
+  if (STAGED) {
+#pragma unroll
+    for (int i = 0; i < (P + ROWS - 1) / ROWS; ++i)
+#pragma unroll
+      for (int j = 0; j < PIECES; ++j) {
+        const int p = i * ROWS + row, n = (j * LANES + lane) * WIDTH;
+        if (has_row(p) && has_channel(n))
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(staged + p * N + n)), "l"(&x.state_h(b, head, p, n)));
+      }
+  } else {
+    load(0);
+  }
+  // Unrolled, or the compiler would hoist work on dt, and wait for that before it starts the other loads.
+#pragma unroll
+  for (int first = 0; first < PAIRS; first += HALF)
+    if (thread < HALF && first + thread < PAIRS) rotate_pair(x, shared, b, head, first + thread);
+#pragma unroll
+  for (int first = 0; first < P; first += HALF)
+    if (thread >= HALF && first + thread - HALF < P) scale_column(x, shared, b, head, first + thread - HALF);
+  if (STAGED) asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();
 
-  const float decay = expf(adt);
+  const float decay = shared.decay;
   for (int first = 0; first < P; first += ROWS * DEPTH) {
-    if (first) load(first);
+    if (first || STAGED) load(first);
     float y[DEPTH] = {};
 #pragma unroll
     for (int j = 0; j < PIECES; ++j) {
@@ -158,7 +182,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mamba3_step(const 
           next.at[e] = sum;
           y[i] += reader * sum;
         }
-        reinterpret_cast<Piece&>(x.state_h(b, head, p, n)) = next;
+        store(&x.state_h(b, head, p, n), next);
       }
     }
 #pragma unroll
