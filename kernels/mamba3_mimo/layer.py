@@ -17,7 +17,7 @@ from runner.kernels.mamba3_mimo.checks import (
     check_state,
     count_sequences,
 )
-from runner.kernels.mamba3_mimo.operands import made_ready, safe_borders
+from runner.kernels.mamba3_mimo.operands import is_ready, made_ready, safe_borders
 from runner.kernels.mamba3_mimo.state import Mamba3State, from_carry, to_carry
 
 COUNT = len(TENSORS)
@@ -60,11 +60,18 @@ def _state_shapes(*tensors: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (sequences, heads, value_dim, q.shape[4]), (sequences, heads, x["angles"].shape[3])
 
 
-def _ready(tensors: tuple[Any, ...]) -> list[Any]:
-    ready: list[Any] = [x if x is None else made_ready(x) for x in tensors]
-    if ready[COUNT + 1] is not None:
-        ready[COUNT + 1] = safe_borders(ready[COUNT + 1], ready[0].shape[1])
-    return ready
+def _when_ready(launch: Run, tensors: list[Any]) -> Run:
+    """`launch`, after whatever copies tensors laid out as these are need."""
+    if tensors[COUNT + 1] is None and all(x is None or is_ready(x) for x in tensors):
+        return launch
+
+    def run(*tensors: Any) -> Any:
+        ready: list[Any] = [x if x is None else made_ready(x) for x in tensors]
+        if ready[COUNT + 1] is not None:
+            ready[COUNT + 1] = safe_borders(ready[COUNT + 1], ready[0].shape[1])
+        return launch(*ready)
+
+    return run
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, ...]:
@@ -78,24 +85,30 @@ def _without_tokens(return_state: bool, *tensors: Any) -> tuple[Tensor, ...]:
     return y, final.copy_(carry) if return_state and carry is not None else final.zero_(), total_angle.zero_()
 
 
-def _plan(*arguments: Any) -> Run:
+def _plan_forward(*arguments: Any) -> Run:
+    """Without `return_state`, only its first result means anything."""
     *tensors, tf32, return_state, language = arguments
     _state_shapes(*tensors)
     if tensors[2].numel() == 0:
         return partial(_without_tokens, return_state)
-    with torch.no_grad():
-        launch = first_that_takes("mamba3_mimo", FORWARDS, language, *tensors, tf32, return_state)
-
-    def run(*tensors: Any) -> tuple[Tensor, ...]:
-        results = launch(*_ready(tensors))
-        return results if return_state else (results[0], tensors[8].new_empty(0), tensors[8].new_empty(0))
-
-    return run
+    return _when_ready(first_that_takes("mamba3_mimo", FORWARDS, language, *tensors, tf32, return_state), tensors)
 
 
 def _plan_plain(*arguments: Any) -> Run:
-    run = _plan(*arguments[:COUNT], None, None, arguments[COUNT], False, arguments[-1])
+    *tensors, tf32, language = arguments
+    run = _plan_forward(*tensors, None, None, tf32, False, language)
     return lambda *tensors: run(*tensors, None, None)[0]
+
+
+def _plan_carried(*arguments: Any) -> Run:
+    with torch.no_grad():
+        run = _plan_forward(*arguments)
+
+    def without_state(*tensors: Any) -> tuple[Tensor, ...]:
+        y = run(*tensors)[0]
+        return y, y.new_empty(0, dtype=torch.float32), y.new_empty(0, dtype=torch.float32)
+
+    return run if arguments[-2] else without_state
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
@@ -121,10 +134,10 @@ def _plan_backward(*arguments: Any) -> Run:
 
     if v.numel() == 0:
         return without_tokens
-    launch = first_that_takes("mamba3_mimo's backward", BACKWARDS, language, *tensors, tf32)
+    launch = _when_ready(first_that_takes("mamba3_mimo's backward", BACKWARDS, language, *tensors, tf32), tensors)
 
     def run(*tensors: Any) -> list[Tensor]:
-        d = launch(*_ready(tensors))
+        d = launch(*tensors)
         # The weights' gradients are fp32 views of one sum, and an op's results may not share memory.
         return [
             d[name].to(dtype, copy=name in WEIGHTS, memory_format=torch.contiguous_format)
@@ -156,7 +169,7 @@ _carried = define(
     f"{CARRIED}, bool tf32=False, bool return_state=False",
     "(Tensor, Tensor, Tensor)",
     _fake,
-    _plan,
+    _plan_carried,
     backward=True,
 )
 _backward = define(

@@ -26,15 +26,20 @@ def _threads(blocks: int, processors: int) -> tuple[int, int]:
     return (512, 1) if blocks <= processors else (256, 2)
 
 
+def _strides(x: Tensor | None) -> str:
+    """That of an axis of one element does not matter, and must not cause a new build."""
+    return (
+        "0" if x is None else ",".join(str(step * (size > 1)) for size, step in zip(x.shape, x.stride(), strict=True))
+    )
+
+
 def macros_for(x: dict[str, Any], pairwise: bool, threads: int, blocks: int) -> Macros:
     N, P = x["q"].shape[3], x["v"].shape[2]
     width = 4 if N % 4 == 0 and tma_can_read(x["state_h"]) else 1
     lanes = min(32, power_of_two(N // width))
     depth = max(1, min(-(-P * lanes // threads), 32 // (width * -(-N // (width * lanes)))))
     tiling = {"THREADS": threads, "BLOCKS": blocks, "WIDTH": width, "LANES": lanes, "DEPTH": depth, "STAGED": 0} | TRIAL
-    strides = {
-        f"{name.upper()}_STRIDES": "0" if x[name] is None else ",".join(map(str, x[name].stride())) for name in NAMES
-    }
+    strides = {f"{name.upper()}_STRIDES": _strides(x[name]) for name in NAMES}
     return layer_macros(x, PAIRWISE=int(pairwise), **tiling, **strides)
 
 
@@ -64,6 +69,7 @@ def plan(*arguments: Any) -> Run:
     def run(*tensors: Any) -> Tensor:
         y = tensors[3].new_empty(shape)
         launch((), _Problem(*[x if x is None else x.data_ptr() for x in tensors], y.data_ptr()))
+        torch.autograd.graph.increment_version(tensors[: len(STATE)])  # a backward that saved them must refuse
         return y
 
     return run
