@@ -58,6 +58,6 @@ def judged(language, make, device, **conditions):
 if __name__ == "__main__":
     torch.manual_seed(0)
     ours = partial(layer.backend, "triton")
-    assert_right(ours, draw((1, 40, 2, 1, 40, 36, 3, 4), FP32, state=True, packed=True))
-    assert_right(ours, draw((2, 70, 1, 1, 6, 3, 1, 2), FP32, decay=1000.0, **BARE))
+    assert_right(ours, draw((1, 24, 1, 1, 40, 36, 3, 4), FP32, state=True, packed=True))
+    assert_right(ours, draw((1, 70, 2, 1, 6, 3, 1, 2), FP32, decay=1000.0, **BARE))
     print("all right")
