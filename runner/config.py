@@ -66,6 +66,7 @@ class BackendConfig:
     cast: dict[str, str] = field(default_factory=dict)
     adapt_inputs: Any = None
     adapt_outputs: Any = None
+    adapt_gradients: Any = None
     metrics: Any = None
     flags: list[str] = field(default_factory=list)
 

@@ -233,8 +233,15 @@ class Subject:
             return Result(result.returned, result.outputs | dict(zip(leaves, found, strict=True)))
 
         if conditions.with_forward:
-            return lambda: backward(forwards()), lambda result: result
-        return partial(backward, forwards()), lambda result: result
+            return lambda: backward(forwards()), self._adapt_gradients
+        return partial(backward, forwards()), self._adapt_gradients
+
+    def _adapt_gradients(self, result: Result) -> Result:
+        if not self.backend.adapt_gradients:
+            return result
+        found = {name: result.outputs[f"d{name}"] for name in self.workload.reference.differentiated}
+        adapted = {f"d{name}": x for name, x in self.backend.adapt_gradients(found).items()}
+        return Result(result.returned, result.outputs | adapted)
 
     def _own_upstream(self, outputs: Outputs) -> Outputs:
         """With no reference, the upstream gradients take their shapes from the function's own first result."""

@@ -72,6 +72,9 @@ class Backend:
     adapt_inputs: Callable[[Values], Values] | None = None
     adapt_outputs: Callable[[Any], Any] | None = None
     metrics: Callable[[Outputs, Values], Mapping[str, float]] | None = None  # also given the options and knobs
+    adapt_gradients: Callable[[Values], Values] | None = (
+        None  # undoes adapt_inputs, on gradients by their inputs' names
+    )
 
 
 @dataclass(frozen=True)

@@ -185,7 +185,7 @@ def backend_of(node: Tree) -> Backend:
 
     def late(key: str) -> Callable[[Any], Any] | None:
         adapter = functools.cache(lambda: load(node[key]))
-        return (lambda value: adapter()(value)) if node[key] else None
+        return (lambda value: adapter()(value)) if node.get(key) else None
 
     return Backend(
         name=node["name"],
@@ -195,5 +195,6 @@ def backend_of(node: Tree) -> Backend:
         cast=node["cast"],
         adapt_inputs=late("adapt_inputs"),
         adapt_outputs=late("adapt_outputs"),
+        adapt_gradients=late("adapt_gradients"),
         metrics=_metrics(node.get("metrics"), {}),  # a config that an earlier release froze for SLURM has none
     )

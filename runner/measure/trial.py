@@ -81,7 +81,7 @@ class Trial:
     def set_up(self, workload: Workload) -> Subject:
         self.subject = subject = Subject(self.backend, workload)
         with self.in_phase("setup"):
-            if self.conditions.backward and self.backend.adapt_inputs:
+            if self.conditions.backward and self.backend.adapt_inputs and not self.backend.adapt_gradients:
                 raise NotImplementedError("has an input adapter, so its gradients have another layout")
             subject.set_up()
         return subject
