@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from mamba3_cases import BF16, FP32, draw
+from harness import trial
+from mamba3_cases import BF16, CPU, FP32, draw
 
 from runner import ops
 from runner.kernels.common.peers import import_past_init
@@ -37,6 +38,20 @@ def test_it_takes_and_gives_mamba_ssms_layout(monkeypatch):
     torch.testing.assert_close(torch.einsum("bsrhp,hrp->bshp", by_rank, values["mimo_o"]), y)
     with pytest.raises(ValueError, match="rotary_dim_divisor"):
         drop_in.mamba3_mimo(*map(theirs.get, ORDER), 16, 2, FP32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("adapter", "status"), [(upstream.join_halves, "pass"), (dict, "wrong"), (None, "unsupported")]
+)
+def test_gradients_in_mamba_ssms_layout_are_judged_in_ours(adapter, status):
+    def theirs(**x):
+        return mamba.chunked(**x | {name: mamba.to_pairs(x[name]) for name in upstream.ROTATED})
+
+    backend = {"adapt_inputs": upstream.split_half, "adapt_gradients": adapter}
+    conditions = {"operator": {"positional": []}, "backend": backend, "timer": "none", "backward": True}
+    record = trial(theirs, lambda: draw((1, 9, 2, 1, 8, 4, 2, 2), FP32), mamba.chunked, CPU, **conditions)
+    assert record["status"] == status, record["reason"]
 
 
 @pytest.fixture

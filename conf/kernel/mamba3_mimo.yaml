@@ -52,6 +52,7 @@ backends:
     knobs: {chunk_size: null, as_released: null}
     cast: {q_bias: fp32, k_bias: fp32, mimo_v: fp32, mimo_z: fp32, mimo_o: fp32, D: fp32, trap: case}
     adapt_inputs: runner.kernels.mamba3_mimo.upstream.split_half
+    adapt_gradients: runner.kernels.mamba3_mimo.upstream.join_halves
   eager:
     _target_: runner.references.mamba3_mimo.chunked
     knobs: {chunk_size: null}

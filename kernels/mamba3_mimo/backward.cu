@@ -73,15 +73,13 @@ template <int COUNT> DEVICE void store_quad_sums(float* target, const float (&x)
 }
 
 DEVICE void warp_mma(float (&acc)[4], const u32 (&a)[4], u32 low, u32 high) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TEXT(DATA) "." TEXT(DATA) ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TEXT(DATA) "." TEXT(DATA) ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : ACC_4(acc, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(low), "r"(high));
 }
 
 // Named barriers. The key side does not wait at MIXED for the query side, which needs its masked tiles only later.
 constexpr int BOTH_SIDES = 1, KEY_SIDE = 2, MIXED = 3;
 DEVICE void meet() { pingpong_wait(BOTH_SIDES); }
-
-using ByToken = float[2][OCTETS][2];  // [h][octet][e]
 
 template <int SIDE> struct Side {
   Shared& shared;
@@ -107,17 +105,8 @@ template <int SIDE> struct Side {
     }
   }
 
-  // In a result over columns of v, row h is column 16 · warp + 8h + lane / 4.
-  DEVICE u32 token_rows(const Byte* tile, int u) const { return shared_address(tile) + u * 1024 + swizzled(lane % 8, 2 * warp + lane / 8 % 2); }
-  DEVICE void load_tokens(ByToken& values, const Byte* tile) const {
-    EACH(u, OCTETS) {
-      u32 both[2];
-      asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];" : "=r"(both[0]), "=r"(both[1]) : "r"(token_rows(tile, u)) : "memory");
-      EACH(h, 2) EACH(e, 2) values[h][u][e] = unpack(both[h], e);
-    }
-  }
   DEVICE void store_tokens(DATA* target, Byte* tile, const ByToken& values) const {
-    EACH(u, OCTETS) asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(token_rows(tile, u)),
+    EACH(u, OCTETS) asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(token_rows(tile, u, warp, lane)),
                                  "r"(pack(values[0][u][0], values[0][u][1])), "r"(pack(values[1][u][0], values[1][u][1])) : "memory");
     __syncwarp();
     EACH(i, (C + 15) / 16) {
@@ -174,11 +163,9 @@ template <int SIDE> struct Side {
     EACH(j, 8) EACH(e, 2) raw[j][e] = channels(shared.raw[SIDE], j, e);
     EACH(r, R) bias[r] = at<Vector<WEIGHT, 4>>(&stage->bias[SIDE][r][32 * warp + lane / 4 * 4]);
     EACH(j, 8) EACH(e, 2) {
-      EACH(h, 2) {
-        const float even = unpack(raw[j][e].at[h], 0) + bias[j / OCTETS].at[2 * h].get(), c = cos[h][j % OCTETS][e];
-        const float odd = unpack(raw[j][e].at[h], 1) + bias[j / OCTETS].at[2 * h + 1].get(), s = sin[h][j % OCTETS][e];
-        raw[j][e].at[h] = pack(even * c - odd * s, even * s + odd * c);
-      }
+      const Vector<WEIGHT, 4>& offset = bias[j / OCTETS];
+      EACH(h, 2) raw[j][e].at[h] = rotated(raw[j][e].at[h], offset.at[2 * h].get(), offset.at[2 * h + 1].get(),
+                                           cos[h][j % OCTETS][e], sin[h][j % OCTETS][e]);
       channels(shared.rotated[SIDE], j, e) = raw[j][e];
     }
   }
@@ -187,12 +174,12 @@ template <int SIDE> struct Side {
   DEVICE void spread_values() const {
     ByToken v, z, d_y;
     Accumulator spread;
-    load_tokens(v, stage->v);
+    load_tokens(v, stage->v, warp, lane);
     if (SIDE == KEYS) {
       EACH(j, 8) EACH(h, 2) EACH(e, 2) spread[4 * j + 2 * h + e] = v[h][j % OCTETS][e] * of_rank(stage->mimo_v, j, h);
     } else {
-      load_tokens(d_y, stage->d_y);
-      if (GATE) load_tokens(z, stage->z);
+      load_tokens(d_y, stage->d_y, warp, lane);
+      if (GATE) load_tokens(z, stage->z, warp, lane);
       float d_skip = 0;
       EACH(r, R) EACH(h, 2) {
         const float half = GATE ? of_rank(stage->mimo_z, r * OCTETS, h) / 2 : 1, gain = of_rank(stage->mimo_o, r * OCTETS, h) * half;
@@ -318,8 +305,8 @@ template <int SIDE> struct Side {
     constexpr bool GATED = GATE && SIDE == QUERIES;
     ByToken own, z, d_token = {};
     float weight[2][R], half[2][R], through[OCTETS][2] = {}, d_weight[2 * R] = {}, d_gate[2 * R] = {};
-    load_tokens(own, SIDE == KEYS ? stage->v : stage->d_y);
-    if (GATED) load_tokens(z, stage->z);
+    load_tokens(own, SIDE == KEYS ? stage->v : stage->d_y, warp, lane);
+    if (GATED) load_tokens(z, stage->z, warp, lane);
     EACH(h, 2) EACH(r, R) {
       weight[h][r] = of_rank(SIDE == KEYS ? stage->mimo_v : stage->mimo_o, r * OCTETS, h);
       half[h][r] = GATED ? of_rank(stage->mimo_z, r * OCTETS, h) / 2 : 1;

@@ -14,7 +14,7 @@ from torch import Tensor
 from runner.kernels.common.nvrtc import launcher
 from runner.kernels.common.plans import Run
 from runner.kernels.mamba3_mimo.checks import by_name
-from runner.kernels.mamba3_mimo.cuda_tools import addresses, expect_tiles, layer_macros, rows_like
+from runner.kernels.mamba3_mimo.cuda_tools import addresses, expect_tiles, input_tiles, layer_macros, rows_like
 from runner.kernels.mamba3_mimo.operands import new_like
 
 FORWARD, SCAN = (Path(__file__).with_name(name) for name in ("forward.cu", "scan.cu"))
@@ -43,15 +43,14 @@ def plan(*arguments: Any) -> Run:
     *tensors, _, cu_seqlens, _, return_state = arguments
     x = by_name(tensors)
     expect_tiles(x)
-    (B, S, R, G, N), (H, P), A, device = x["q"].shape, x["v"].shape[2:], x["angles"].shape[3], x["q"].device
+    (B, S, R, _, N), (H, P), A, device = x["q"].shape, x["v"].shape[2:], x["angles"].shape[3], x["q"].device
     sequences, chunk = B if cu_seqlens is None else len(cu_seqlens) - 1, 64 // R
     walkers = sequences * H * -(-P // 64)
     if walkers >= 2**31:
         raise NotImplementedError("takes under 2^31 heads over all sequences")
     segments = _segments(walkers, -(-S // chunk), device)
 
-    keys = rows_like(1, B * S, R, G * N).transpose(1, 2), (1, R, chunk, 64)
-    values, angles = ((rows_like(1, 1, B * S, width), (1, 1, chunk, 64)) for width in (H * P, 2 * H * A))
+    (keys, values), angles = input_tiles(x), (rows_like(1, 1, B * S, 2 * H * A), (1, 1, chunk, 64))
 
     def walk(outputs: bool) -> Any:
         macros = layer_macros(x, OUTPUTS=int(outputs), SHARED_BYTES=SHARED_BYTES)

@@ -39,5 +39,12 @@ def rows_like(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.int16, device="meta")
 
 
+def input_tiles(x: dict[str, Any]) -> tuple[Any, Any]:
+    """How TMA reads a chunk of q or k, with its rows by rank, and one of v or z."""
+    (B, S, R, G, N), (H, P) = x["q"].shape, x["v"].shape[2:]
+    keys = rows_like(1, B * S, R, G * N).transpose(1, 2), (1, R, 64 // R, 64)
+    return keys, (rows_like(1, 1, B * S, H * P), (1, 1, 64 // R, 64))
+
+
 def addresses(*tensors: Tensor | None) -> tuple[Any, ...]:
     return tuple([x if x is None else x.data_ptr() for x in tensors])

@@ -77,7 +77,7 @@ DEVICE void rotate(Shared& shared, Stage& stage, const float* dt, float (&turns)
     EACH(i, 4) {
       float sum = half_tanh(raw.at[i]) * step;
       UNROLL for (int apart = 1; apart < 8; apart *= 2)
-        asm("{ .reg .pred has; .reg .f32 x; shfl.sync.up.b32 x|has, %0, %1, 0x1800, -1; @has add.f32 %0, %0, x; }"
+        asm volatile("{ .reg .pred has; .reg .f32 x; shfl.sync.up.b32 x|has, %0, %1, 0x1800, -1; @has add.f32 %0, %0, x; }"
             : "+f"(sum) : "r"(apart));
       sum = fraction(sum + turns[i]);
       turns[i] = __shfl_sync(~0u, sum, 7, 8);
@@ -94,10 +94,7 @@ DEVICE void rotate(Shared& shared, Stage& stage, const float* dt, float (&turns)
       const Vector<float, 8> offset = at<Vector<float, 8>>(&bias[r][8 * piece]);
       EACH(u, OCTETS) {
         Vector<u32, 4>& pairs = raw[r * OCTETS + u];
-        EACH(i, 4) {
-          const float even = unpack(pairs.at[i], 0) + offset.at[2 * i], odd = unpack(pairs.at[i], 1) + offset.at[2 * i + 1];
-          pairs.at[i] = pack(even * cos[u][i] - odd * sin[u][i], even * sin[u][i] + odd * cos[u][i]);
-        }
+        EACH(i, 4) pairs.at[i] = rotated(pairs.at[i], offset.at[2 * i], offset.at[2 * i + 1], cos[u][i], sin[u][i]);
         at<Vector<u32, 4>>(mine + (r * OCTETS + u) * 1024) = pairs;
       }
     }
@@ -133,42 +130,43 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mamba3_forward(
   const i64 row = x.cu_seqlens ? (i64)head * x.tokens + start : ((i64)sequence * H + head) * x.tokens;
   const bool has_column = P % 64 == 0 || left + column < P;
 
-  // Boxes may reach into the next head. What comes from there only meets results that are never stored.
+  // Each warp starts some of the copies, so that none falls behind. Boxes may reach into the next head; what comes from
+  // there only meets results that are never stored.
   const auto fetch = [&](int first, int number) {
-    if (warp != 0 || first >= end || !is_first_lane()) return;
+    if (first >= end || !is_first_lane()) return;
     Stage& stage = shared.stages[number];
     const u32 full = shared_address(&shared.full[number]);
     const int token = start + first, channel = head / (H / G) * N;
-    barrier_expect(full, STAGE_BYTES);
-    EACH(i, ANGLE_HALVES) tma_load(shared_address(stage.angles + i * C * 128), angles, full, 2 * head * A + 64 * i, token, 0, 0);
-    EACH(i, HALVES) tma_load(shared_address(stage.keys + i * TILE), k, full, channel + 64 * i, token, 0, 0);
-    tma_load(shared_address(stage.v), v, full, head * P + left, token, 0, 0);
+    if (warp == 0) {
+      barrier_expect(full, STAGE_BYTES);
+      EACH(i, ANGLE_HALVES) tma_load(shared_address(stage.angles + i * C * 128), angles, full, 2 * head * A + 64 * i, token, 0, 0);
+    } else if (warp == 1) {
+      EACH(i, HALVES) tma_load(shared_address(stage.keys + i * TILE), k, full, channel + 64 * i, token, 0, 0);
+    } else if (warp == 2) {
+      tma_load(shared_address(stage.v), v, full, head * P + left, token, 0, 0);
 #if OUTPUTS
-    EACH(i, HALVES) tma_load(shared_address(stage.queries + i * TILE), q, full, channel + 64 * i, token, 0, 0);
-    if (GATE) tma_load(shared_address(stage.z), z, full, head * P + left, token, 0, 0);
+      if (GATE) tma_load(shared_address(stage.z), z, full, head * P + left, token, 0, 0);
+    } else {
+      EACH(i, HALVES) tma_load(shared_address(stage.queries + i * TILE), q, full, channel + 64 * i, token, 0, 0);
 #endif
+    }
   };
   if (thread == 0) {
     EACH(i, 2) barrier_init(shared_address(&shared.full[i]), 1);
     barrier_init_fence();
   }
-  __syncwarp();
+  __syncthreads();
   EACH(i, 2) fetch(begin + i * C, i);
 
   Schedule schedule;
   schedule.load(x, row, begin + thread, end, length);
   const float skip = SKIP ? x.skip[head].get() : 0;
   Accumulator state[HALVES] = {};
-  const auto for_state = [&](auto visit) {
-    EACH(i, HALVES) EACH(j, 8) EACH(h, 2) if (64 * i + 8 * j < N && has_column)
-      visit(((i64)slot * P + left + column + h) * N + 64 * i + 8 * j + pair, 32 * i + 4 * j + pair / 2,
-            state[i][4 * j + 2 * h], state[i][4 * j + 2 * h + 1]);
-  };
-  if (x.initial)
-    for_state([&](i64 place, int, float& even, float& odd) {
-      const Float2 both = at<Float2>(x.initial + place);
-      even = both.at[0], odd = both.at[1];
-    });
+  const i64 corner = ((i64)slot * P + left + column) * N + pair;
+  if (x.initial && has_column) EACH(j, N / 8) EACH(h, 2) {
+    const Float2 both = at<Float2>(x.initial + corner + h * N + 8 * j);
+    EACH(e, 2) state[j / 8][j % 8 * 4 + 2 * h + e] = both.at[e];
+  }
   float weights[R][5] = {};
   EACH(r, R) {
     const int n = (head * R + r) * N + thread, p = (head * R + r) * P + left + thread;
@@ -185,7 +183,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mamba3_forward(
     }
   }
 
-  float turns[4] = {}, total_decay = 0;
+  // Decay is `owed` to the state, as a log2, and paid only once it is large. fp16 has no range to spare for that.
+  constexpr float MOST_OWED = is_bf16(DATA{}) ? 16 : -1;
+  float turns[4] = {}, total_decay = 0, owed = 0;
   for (int first = begin, count = 0; first < end; first += C, ++count) {
     const int now = count * C % THREADS;
     if (now == 0) {
@@ -197,26 +197,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mamba3_forward(
     const auto of_token = [&](const float* factor, int j, int e) { return at<Float2>(factor + now + j % OCTETS * 8 + pair).at[e]; };
     const auto of_rank = [&](const float (&weight)[R][64], int j, int h) { return at<Float2>(&weight[j / OCTETS][column]).at[h]; };
     barrier_wait(shared_address(&shared.full[count % 2]), count / 2 % 2);
-    if (end - first < C) {  // the next sequence's tokens need not be finite
-      _Pragma("unroll 1") for (int piece = thread; piece < sizeof(Stage) / 16; piece += THREADS)
-        if (piece / 8 % C >= end - first) at<Float4>(stage.keys + 16 * piece) = {};
-      __syncthreads();
-    }
+    if (end - first < C) clear_tokens(stage.keys, sizeof(Stage), end - first);
     rotate(shared, stage, factors.dt + now, turns, warp, lane);
 
     const Tokens value(stage.v, warp, lane);
-    const float fading = factors.read[now + C - 1];
-    total_decay += factors.decay[now + C - 1];
-    Accumulator scaled;
+    const float owed_before = fast_exp2(owed);
+    total_decay += factors.decay[now + C - 1], owed += factors.decay[now + C - 1];
     Fragments written, before[HALVES];
-    EACH(j, 8) EACH(h, 2) EACH(e, 2)
-      scaled[4 * j + 2 * h + e] = value(j, h, e) * of_token(factors.write, j, e) * of_rank(shared.mimo_v, j, h);
-    pack_all(written, scaled), pin(written);
-    EACH(i, HALVES) {
-      if (OUTPUTS) pack_all(before[i], state[i]), pin(before[i]);
-      EACH(n, 32) state[i][n] *= fading;
-      pin(state[i]);
+    if (OUTPUTS) EACH(i, HALVES) pack_all(before[i], state[i]), pin(before[i]);
+    if (!(fabsf(owed) <= MOST_OWED)) {
+      EACH(i, HALVES) EACH(n, 32) state[i][n] *= fast_exp2(owed);
+      owed = 0;
     }
+    EACH(i, HALVES) pin(state[i]);
+    Accumulator scaled;
+    EACH(j, 8) EACH(h, 2) EACH(e, 2)
+      scaled[4 * j + 2 * h + e] = value(j, h, e) * (of_token(factors.write, j, e) * fast_exp2(-owed)) * of_rank(shared.mimo_v, j, h);
+    pack_all(written, scaled), pin(written);
     async_fence();
     __syncthreads();
 
@@ -242,7 +239,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mamba3_forward(
     const Tokens gate(GATE ? stage.z : stage.v, warp, lane);
     EACH(j, 8) EACH(h, 2) EACH(e, 2) {
       float& sum = out[4 * j + 2 * h + e];
-      sum *= of_token(factors.read, j, e);
+      sum *= of_token(factors.read, j, e) * owed_before;
       if (SKIP) sum += skip * scaled[4 * j + 2 * h + e];
     }
     pin(out);
@@ -284,8 +281,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mamba3_forward(
   __syncthreads();
   if (left == 0 && thread < A) x.total_angle[(i64)slot * A + thread] = theta[thread];
   if (left == 0 && thread == 0 && !OUTPUTS) x.total_decay[slot] = total_decay;
-  for_state([&](i64 place, int angle, float even, float odd) {
-    const float cos = fast_cos(theta[angle]), sin = fast_sin(theta[angle]);
-    at<Float2>(x.final + place) = {even * cos + odd * sin, odd * cos - even * sin};
-  });
+  if (has_column) EACH(j, N / 8) EACH(h, 2) {
+    const float angle = theta[4 * j + lane % 4], cos = fast_cos(angle) * fast_exp2(owed), sin = fast_sin(angle) * fast_exp2(owed);
+    const float even = state[j / 8][j % 8 * 4 + 2 * h], odd = state[j / 8][j % 8 * 4 + 2 * h + 1];
+    at<Float2>(x.final + corner + h * N + 8 * j) = {even * cos + odd * sin, odd * cos - even * sin};
+  }
 }

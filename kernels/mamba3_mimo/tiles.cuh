@@ -14,6 +14,7 @@ using Byte = unsigned char;
 using Float2 = Vector<float, 2>;
 using Float4 = Vector<float, 4>;
 using Accumulator = float[32];
+using ByToken = float[2][OCTETS][2];  // [h][octet][e]
 using Fragments = u32[4][4];  // a left operand in registers: [k / 16][2 · (k / 8 % 2) + h]
 
 template <class T> DEVICE T& at(void* address) { return *reinterpret_cast<T*>(address); }
@@ -27,9 +28,17 @@ DEVICE u32 pack(float low, float high) {
   asm("cvt.rn." TEXT(DATA) "x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
   return both;
 }
+constexpr DEVICE bool is_bf16(bf16) { return true; }
+constexpr DEVICE bool is_bf16(f16) { return false; }
 DEVICE float widen(u32 both, int e, bf16) { return __uint_as_float(e ? both & 0xFFFF0000 : both << 16); }
 DEVICE float widen(u32 both, int e, f16) { return f16{(unsigned short)(both >> 16 * e)}.get(); }
 DEVICE float unpack(u32 both, int e) { return widen(both, e, DATA{}); }
+
+// A pair of channels, with its bias and then turned.
+DEVICE u32 rotated(u32 both, float even_bias, float odd_bias, float cos, float sin) {
+  const float even = unpack(both, 0) + even_bias, odd = unpack(both, 1) + odd_bias;
+  return pack(even * cos - odd * sin, even * sin + odd * cos);
+}
 
 DEVICE void pack_all(Fragments& packed, const Accumulator& x) {
   EACH(i, 16) packed[i / 4][i % 4] = pack(x[2 * i], x[2 * i + 1]);
@@ -61,6 +70,27 @@ DEVICE bool is_first_lane() {
 template <int FIRST, int LAST> DEVICE float lane_sum(float x) {
   UNROLL for (int apart = FIRST; apart <= LAST; apart *= 2) x += __shfl_xor_sync(~0u, x, apart);
   return x;
+}
+
+// Zeroes the rows of the tokens from `count` on, in tiles that follow each other. TMA has brought them from the next
+// sequence, where they need not be finite. For a block of one warpgroup.
+DEVICE void clear_tokens(Byte* tiles, int bytes, int count) {
+  _Pragma("unroll 1") for (int piece = threadIdx.x; piece < bytes / 16; piece += 128)
+    if (piece / 8 % C >= count) at<Float4>(tiles + 16 * piece) = {};
+  __syncthreads();
+}
+
+// A tile of tokens by columns of v, for a result whose row h is column 16 · warp + 8h + lane / 4.
+DEVICE u32 token_rows(const Byte* tile, int u, int warp, int lane) {
+  return shared_address(tile) + u * 1024 + swizzled(lane % 8, 2 * warp + lane / 8 % 2);
+}
+DEVICE void load_tokens(ByToken& values, const Byte* tile, int warp, int lane) {
+  EACH(u, OCTETS) {
+    u32 both[2];
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(both[0]), "=r"(both[1]) : "r"(token_rows(tile, u, warp, lane)) : "memory");
+    EACH(h, 2) EACH(e, 2) values[h][u][e] = unpack(both[h], e);
+  }
 }
 
 // A result's rows become the tile's rows, or with TRANSPOSED its columns do.
@@ -122,7 +152,7 @@ DEVICE void pin(Fragments& a) { EACH(i, 16) asm volatile("" : "+r"(a[i / 4][i % 
 
 // A thread's part of the [C, C] weights of one token in another's output, for a result whose rows are the chunk's too.
 struct Mask {
-  float fading[2][OCTETS][2], weight[2][OCTETS][2];  // [h][octet][e]; fading is zero unless the column is earlier
+  ByToken fading, weight;  // fading is zero unless the column is earlier
 
   DEVICE Mask(const float* decay, const float* own, const float* later, int warp, int lane) {
     EACH(h, 2) {

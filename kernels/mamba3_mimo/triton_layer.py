@@ -23,9 +23,7 @@ SHARED = ("q", "k", "v", "z", "q_bias", "k_bias", "mimo_v", "mimo_z", "mimo_o") 
 ROWS = 64
 RUN = 8  # chunks whose shares of the mimo weights' gradients one program adds up
 PROGRAMS = 256  # enough to fill a GPU
-WALK_STAGES = 3
 OPTIONS = {"enable_fp_fusion": True, "num_stages": 1}
-GRADIENTS = OPTIONS | {"num_warps": 4}
 
 
 class Schedule(NamedTuple):
@@ -76,7 +74,7 @@ def _walk(x: dict[str, Any], cu_seqlens: Tensor | None, schedule: Schedule, ends
         width //= 2
     grid = sequences * L.H, triton.cdiv(L.N, width) * triton.cdiv(L.P, L.BLOCK_P), directions
     arguments = *map(x.get, SHARED), *schedule[1:], cu_seqlens, *ends, sequences, x["q"].shape[1]
-    triton_states.walk[grid](*arguments, WALK_STAGES, dataclasses.replace(L, BLOCK_N=width), **OPTIONS)
+    triton_states.walk[grid](*arguments, dataclasses.replace(L, BLOCK_N=width), **OPTIONS)
 
 
 def plan(*arguments: Any) -> Run:
@@ -99,15 +97,14 @@ def plan(*arguments: Any) -> Run:
 
 
 def begin_backward(arguments: tuple[Any, ...], L: Sizes) -> tuple[Schedule, Tensor, Tensor, dict[str, Tensor]]:
-    """The schedule, the states, their gradients, and room for the inputs' gradients, of which the carry's is done."""
-    *tensors, carry, cu_seqlens, d_y, d_final, _ = arguments
+    """The schedule, and room for the states, for their gradients and for the larger inputs' gradients."""
+    *tensors, carry, cu_seqlens = arguments[:-3]
     x = by_name(tensors)
     schedule = _schedule(x, cu_seqlens, L)
     states, d_states = (x["v"].new_empty(len(schedule.chunks), L.H, L.P, L.N) for _ in range(2))
     d = {name: new_like(each, cu_seqlens is not None) for name, each in x.items() if name not in WEIGHTS}
     if carry is not None:
         d["carry"] = torch.empty_like(carry)
-    _walk(x, cu_seqlens, schedule, (carry, states, None, d_y, d_final, d_states, d.get("carry")), L)
     return schedule, states, d_states, d
 
 
@@ -126,8 +123,9 @@ def plan_backward(*arguments: Any) -> Run:
     value_blocks, key_blocks = triton.cdiv(L.P, L.BLOCK_P), triton.cdiv(L.N, L.BLOCK_N)
 
     def run(*arguments: Any) -> dict[str, Tensor]:
-        x, (d_y, _, d_total_angle) = by_name(arguments[: len(TENSORS)]), arguments[-3:]
+        x, (carry, cu_seqlens, d_y, d_final, d_total_angle) = by_name(arguments[:-5]), arguments[-5:]
         schedule, states, d_states, d = begin_backward(arguments, L)
+        _walk(x, cu_seqlens, schedule, (carry, states, None, d_y, d_final, d_states, d.get("carry")), L)
         count, new = len(states), x["dt"].new_empty
         shared, walked = [*map(x.get, SHARED)], (*schedule[:3], states, d_states, d_y)
 
@@ -138,14 +136,14 @@ def plan_backward(*arguments: Any) -> Run:
         )
         results = d["v"], d.get("z"), d_weights, from_values
         grid = len(d_weights) * L.H, value_blocks
-        triton_values.gradients[grid](*shared, x.get("D"), *walked, *results, count, length, L, **GRADIENTS)
+        triton_values.gradients[grid](*shared, x.get("D"), *walked, *results, count, length, L, **OPTIONS)
         d["mimo_v"], d["mimo_z"], d["mimo_o"], d_skip = d_weights.sum(0)
         d["D"] = d_skip.sum((1, 2))
 
         d_biases, from_keys = new(count, 2, L.H, L.R, L.N), new(count, L.H, key_blocks, 2, L.C)
         inputs = *shared, x["angles"], x["dt"], *walked, d_total_angle
         outputs = d["q"], d["k"], d_biases, d["angles"], from_keys
-        triton_keys.gradients[(count * L.G * key_blocks,)](*inputs, *outputs, x["q"].shape[1], L, **GRADIENTS)
+        triton_keys.gradients[(count * L.G * key_blocks,)](*inputs, *outputs, x["q"].shape[1], L, **OPTIONS)
         d["q_bias"], d["k_bias"] = d_biases.sum(0)
         end_backward(x, d, schedule.chunks, from_values, from_keys, L)
         return d

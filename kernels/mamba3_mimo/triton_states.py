@@ -32,7 +32,6 @@ def _walk(
     sequences: tl.tensor,
     S: tl.tensor,
     REVERSE: tl.constexpr,
-    STAGES: tl.constexpr,
     L: tl.constexpr,
 ) -> None:
     BLOCKS_N: tl.constexpr = (L.N + L.BLOCK_N - 1) // L.BLOCK_N
@@ -48,7 +47,7 @@ def _walk(
         if REVERSE:
             state = _turn(state, total_angle, n, 1, L)
     steps = (stop - begin).to(tl.int32)
-    for step in tl.range(steps, num_stages=STAGES):
+    for step in tl.range(steps, num_stages=3):
         number = steps - 1 - step if REVERSE else step
         tile, first, count = (begin + number) * L.H + head, start + number * L.C, length - number * L.C
         tl.store(states + tiles.state_places(tile, p, n, L)[0], state.to(states.dtype.element_ty), inside)
@@ -93,17 +92,16 @@ def walk(
     d_initial: tl.tensor,
     sequences: int,
     S: int,
-    STAGES: tl.constexpr,
     L: tl.constexpr,
 ) -> None:
     """A program keeps one block of one head's state. With `d_y`, a second layer of programs walks backwards."""
     if tl.program_id(2) == 0:
         _walk(
             k, k_bias, v, mimo_v, None, None, theta, factors, total_angle, cu_seqlens,
-            initial, states, final, sequences, S, False, STAGES, L,
+            initial, states, final, sequences, S, False, L,
         )  # fmt: skip
     elif d_y is not None:
         _walk(
             q, q_bias, d_y, mimo_o, z, mimo_z, theta, factors, total_angle, cu_seqlens,
-            d_final, d_states, d_initial, sequences, S, True, STAGES, L,
+            d_final, d_states, d_initial, sequences, S, True, L,
         )  # fmt: skip

@@ -75,13 +75,9 @@ def split_half(values: dict[str, Tensor]) -> dict[str, Tensor]:
     return values | {name: to_halves(values[name]).contiguous() for name in ROTATED}
 
 
-def _with_pairwise_gradient(x: Tensor) -> Tensor:
-    """The gradient of an input that `split_half` has moved is judged in the first order."""
-    if not x.requires_grad:
-        return x
-    alias = x.view_as(x)
-    alias.register_hook(to_pairs)
-    return alias
+def join_halves(gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undoes `split_half`."""
+    return gradients | {name: to_pairs(gradients[name]) for name in ROTATED}
 
 
 def mamba3_mimo(tf32: bool = False, chunk_size: int | None = None, as_released: bool = False, **x: Tensor) -> Tensor:
@@ -101,7 +97,6 @@ def mamba3_mimo(tf32: bool = False, chunk_size: int | None = None, as_released: 
     if q.requires_grad and groups not in (1, heads):
         raise NotImplementedError("mamba-ssm's backward takes one group, or one for each head")
     order = ("q", "k", "v", "adt", "dt", "trap", "q_bias", "k_bias", "mimo_v", "mimo_z", "mimo_o", "angles", "D", "z")
-    x |= {name: _with_pairwise_gradient(x[name]) for name in ROTATED}
     function = _their_function() if as_released else with_fixed_sizes
     with torch.cuda.device(q.device):
         return function(*map(x.get, order), chunk_size, state_dim // x["angles"].shape[3], q.dtype)

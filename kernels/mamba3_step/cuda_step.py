@@ -17,13 +17,8 @@ from runner.kernels.mamba3_step.step import STATE
 SOURCE = Path(__file__).with_name("step.cu")
 NAMES = (*STATE, *TENSORS)
 STATIC_SHARED_MEMORY = 47 * 1024
-TRIAL: dict[str, int] = {}
+THREADS, LANES = 256, 16  # in a block, and at most along a row of h
 _Problem: Any = ctypes.c_void_p * (len(NAMES) + 1)
-
-
-def _threads(blocks: int, processors: int) -> tuple[int, int]:
-    """For each block, and the blocks for each SM. A block that has an SM to itself is done sooner with more."""
-    return (512, 1) if blocks <= processors else (256, 2)
 
 
 def _strides(x: Tensor | None) -> str:
@@ -33,12 +28,12 @@ def _strides(x: Tensor | None) -> str:
     )
 
 
-def macros_for(x: dict[str, Any], pairwise: bool, threads: int, blocks: int) -> Macros:
+def macros_for(x: dict[str, Any], pairwise: bool) -> Macros:
     N, P = x["q"].shape[3], x["v"].shape[2]
     width = 4 if N % 4 == 0 and tma_can_read(x["state_h"]) else 1
-    lanes = min(32, power_of_two(N // width))
-    depth = max(1, min(-(-P * lanes // threads), 32 // (width * -(-N // (width * lanes)))))
-    tiling = {"THREADS": threads, "BLOCKS": blocks, "WIDTH": width, "LANES": lanes, "DEPTH": depth, "STAGED": 0} | TRIAL
+    lanes = min(LANES, power_of_two(N // width))
+    depth = max(1, min(-(-P * lanes // THREADS), 32 // (width * -(-N // (width * lanes)))))
+    tiling = {"THREADS": THREADS, "WIDTH": width, "LANES": lanes, "DEPTH": depth}
     strides = {f"{name.upper()}_STRIDES": _strides(x[name]) for name in NAMES}
     return layer_macros(x, PAIRWISE=int(pairwise), **tiling, **strides)
 
@@ -51,20 +46,8 @@ def plan(*arguments: Any) -> Run:
         raise NotImplementedError("takes ranks up to 8, R · (N + P) up to 3,000, and under 2^31 heads over the batch")
     if 0 in shape:
         return lambda *tensors: tensors[3].new_empty(shape)
-    device = x["q"].device
-    threads, blocks = _threads(B * shape[1], torch.cuda.get_device_properties(device).multi_processor_count)
-    threads = TRIAL.get("THREADS", threads)
-    macros = macros_for(x, arguments[-1], threads, blocks)
-    launch = launcher(
-        SOURCE,
-        "mamba3_step",
-        macros,
-        [],
-        blocks=B * shape[1],
-        threads=threads,
-        shared_bytes=TRIAL.get("STAGED", 0) * 4 * N * shape[2],
-        device=device,
-    )
+    grid = {"blocks": B * shape[1], "threads": THREADS, "shared_bytes": 0}
+    launch = launcher(SOURCE, "mamba3_step", macros_for(x, arguments[-1]), [], **grid, device=x["q"].device)
 
     def run(*tensors: Any) -> Tensor:
         y = tensors[3].new_empty(shape)

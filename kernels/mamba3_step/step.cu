@@ -1,7 +1,7 @@
 // One token of Mamba-3 MIMO. A block has one head of one sequence, so no other block touches its part of the state.
 //
 // The time goes into reading and writing h. Its loads start first, and the rotation is worked out while they travel.
-// Macros: PAIRWISE; THREADS, and BLOCKS for each SM; WIDTH, the channels of h in one access; LANES, the threads along a
+// Macros: PAIRWISE; THREADS; WIDTH, the channels of h in one access; LANES, the threads along a
 // row of h; DEPTH, the rows that a thread has in flight.
 #include "../mamba3_mimo/elements.cuh"
 
@@ -111,9 +111,8 @@ DEVICE void scale_column(const Problem& x, Shared& shared, int b, int head, int 
   if (p == 0) shared.decay = decay;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mamba3_step(const __grid_constant__ Problem x) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) mamba3_step(const __grid_constant__ Problem x) {
   __shared__ Shared shared;
-  extern __shared__ __align__(16) float staged[];
   const int b = blockIdx.x / H, head = blockIdx.x % H, thread = threadIdx.x, lane = thread % LANES, row = thread / LANES;
   const auto has_row = [](int p) { return P % (ROWS * DEPTH) == 0 || p < P; };
   const auto has_channel = [](int n) { return N % (LANES * WIDTH) == 0 || n < N; };
@@ -124,22 +123,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mamba3_step(const 
 #pragma unroll
       for (int j = 0; j < PIECES; ++j) {
         const int p = first + i * ROWS + row, n = (j * LANES + lane) * WIDTH;
-        if (has_row(p) && has_channel(n)) h[i][j] = reinterpret_cast<const Piece&>(STAGED ? staged[p * N + n] : x.state_h(b, head, p, n));
+        if (has_row(p) && has_channel(n)) h[i][j] = reinterpret_cast<const Piece&>(x.state_h(b, head, p, n));
       }
   };
 
-  if (STAGED) {
-#pragma unroll
-    for (int i = 0; i < (P + ROWS - 1) / ROWS; ++i)
-#pragma unroll
-      for (int j = 0; j < PIECES; ++j) {
-        const int p = i * ROWS + row, n = (j * LANES + lane) * WIDTH;
-        if (has_row(p) && has_channel(n))
-          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(staged + p * N + n)), "l"(&x.state_h(b, head, p, n)));
-      }
-  } else {
-    load(0);
-  }
+  load(0);
   // Unrolled, or the compiler would hoist work on dt, and wait for that before it starts the other loads.
 #pragma unroll
   for (int first = 0; first < PAIRS; first += HALF)
@@ -147,12 +135,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) mamba3_step(const 
 #pragma unroll
   for (int first = 0; first < P; first += HALF)
     if (thread >= HALF && first + thread - HALF < P) scale_column(x, shared, b, head, first + thread - HALF);
-  if (STAGED) asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();
 
   const float decay = shared.decay;
   for (int first = 0; first < P; first += ROWS * DEPTH) {
-    if (first || STAGED) load(first);
+    if (first) load(first);
     float y[DEPTH] = {};
 #pragma unroll
     for (int j = 0; j < PIECES; ++j) {
