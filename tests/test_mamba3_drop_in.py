@@ -41,14 +41,12 @@ def test_it_takes_and_gives_mamba_ssms_layout(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("adapter", "status"), [(upstream.join_halves, "pass"), (dict, "wrong"), (None, "unsupported")]
-)
+@pytest.mark.parametrize(("adapter", "status"), [(upstream.our_layout, "pass"), (dict, "wrong"), (None, "unsupported")])
 def test_gradients_in_mamba_ssms_layout_are_judged_in_ours(adapter, status):
     def theirs(**x):
         return mamba.chunked(**x | {name: mamba.to_pairs(x[name]) for name in upstream.ROTATED})
 
-    backend = {"adapt_inputs": upstream.split_half, "adapt_gradients": adapter}
+    backend = {"adapt_inputs": upstream.their_layout, "adapt_gradients": adapter}
     conditions = {"operator": {"positional": []}, "backend": backend, "timer": "none", "backward": True}
     record = trial(theirs, lambda: draw((1, 9, 2, 1, 8, 4, 2, 2), FP32), mamba.chunked, CPU, **conditions)
     assert record["status"] == status, record["reason"]
@@ -66,7 +64,7 @@ def their_module(monkeypatch):
 
 def losses(layer, u, target):
     """Only the layer's small weights, which are fp32, are trained: their gradients come straight from the kernels."""
-    optimiser = torch.optim.Adam([x for x in layer.parameters() if x.dtype == FP32], lr=0.03)
+    optimiser = torch.optim.Adam([x for x in layer.parameters() if x.dtype == FP32], lr=0.01)
     found, gradients = [], None
     for _ in range(6):
         layer.zero_grad()

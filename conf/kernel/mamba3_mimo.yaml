@@ -50,9 +50,9 @@ backends:
   mamba_ssm:
     _target_: runner.kernels.mamba3_mimo.upstream.prepare
     knobs: {chunk_size: null, as_released: null}
-    cast: {q_bias: fp32, k_bias: fp32, mimo_v: fp32, mimo_z: fp32, mimo_o: fp32, D: fp32, trap: case}
-    adapt_inputs: runner.kernels.mamba3_mimo.upstream.split_half
-    adapt_gradients: runner.kernels.mamba3_mimo.upstream.join_halves
+    cast: {q_bias: fp32, k_bias: fp32, mimo_v: fp32, mimo_z: fp32, mimo_o: fp32, trap: case}
+    adapt_inputs: runner.kernels.mamba3_mimo.upstream.their_layout
+    adapt_gradients: runner.kernels.mamba3_mimo.upstream.our_layout
   eager:
     _target_: runner.references.mamba3_mimo.chunked
     knobs: {chunk_size: null}

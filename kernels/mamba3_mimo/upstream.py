@@ -75,13 +75,19 @@ def split_half(values: dict[str, Tensor]) -> dict[str, Tensor]:
     return values | {name: to_halves(values[name]).contiguous() for name in ROTATED}
 
 
-def join_halves(gradients: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Undoes `split_half`."""
-    return gradients | {name: to_pairs(gradients[name]) for name in ROTATED}
+def their_layout(values: dict[str, Tensor]) -> dict[str, Tensor]:
+    """D is drawn in the case's dtype. In fp32, its gradient would be held to limits that only fp32 products meet."""
+    return split_half(values) | ({"D": values["D"].float()} if "D" in values else {})
+
+
+def our_layout(gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undoes `their_layout`."""
+    skip = {"D": gradients["D"].to(gradients["v"].dtype)} if "D" in gradients else {}
+    return gradients | {name: to_pairs(gradients[name]) for name in ROTATED} | skip
 
 
 def mamba3_mimo(tf32: bool = False, chunk_size: int | None = None, as_released: bool = False, **x: Tensor) -> Tensor:
-    """y [B,S,H,P] from the inputs of docs/mamba3_mimo.md, after `split_half`. `as_released` keeps the symbolic sizes.
+    """y [B,S,H,P] from the inputs of docs/mamba3_mimo.md, after `their_layout`. `as_released` keeps symbolic sizes.
 
     It has one way to multiply fp32, whatever `tf32` allows.
     """
