@@ -54,10 +54,14 @@ DEVICE void copy(void* target, Place place, const void* source, int row_bytes, i
     const bool exists = (int)row < rows && (int)piece < pieces;
     if (ROWS * PIECES % THREADS == 0 || number < ROWS * PIECES)
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target) + place(row, piece)),
-                   "l"((const Byte*)source + (exists ? row * row_bytes + 16 * piece : 0)), "r"(exists ? 16 : 0) : "memory");
+                   "l"((const Byte*)source + (exists ? row * row_bytes + 16 * piece : 0)), "r"(exists ? 16 : 0)
+                   : "memory");
   }
 }
-template <int ROW_BYTES> struct Plain { DEVICE int operator()(int row, int piece) const { return row * ROW_BYTES + 16 * piece; } };
+template <int ROW_BYTES>
+struct Plain {
+  DEVICE int operator()(int row, int piece) const { return row * ROW_BYTES + 16 * piece; }
+};
 struct Swizzled { DEVICE int operator()(int row, int piece) const { return piece / 8 * TILE + swizzled(row, piece); } };
 
 // Adds up four neighbouring lanes' values, and stores each lane's quarter of the sums.
@@ -73,7 +77,8 @@ template <int COUNT> DEVICE void store_quad_sums(float* target, const float (&x)
 }
 
 DEVICE void warp_mma(float (&acc)[4], const u32 (&a)[4], u32 low, u32 high) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TEXT(DATA) "." TEXT(DATA) ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TEXT(DATA) "." TEXT(DATA)
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : ACC_4(acc, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(low), "r"(high));
 }
 
@@ -96,29 +101,40 @@ template <int SIDE> struct Side {
 
   // The thread's four channels in row 8j + pair + e of two tiles.
   DEVICE Vector<u32, 2>& channels(Byte* tiles, int j, int e) const {
-    return at<Vector<u32, 2>>(tiles + warp / 2 * TILE + j * 1024 + swizzled(pair + e, 4 * warp + lane / 8) + lane / 4 % 2 * 8);
+    return at<Vector<u32, 2>>(tiles + warp / 2 * TILE + j * 1024 + swizzled(pair + e, 4 * warp + lane / 8) +
+                              lane / 4 % 2 * 8);
   }
   DEVICE void load_fragments(u32 (&even)[4], u32 (&odd)[4], Byte* tiles, int k) const {
     EACH(i, 2) {
       const Vector<u32, 2> low = channels(tiles, 2 * k + i, 0), high = channels(tiles, 2 * k + i, 1);
-      EACH(h, 2) even[2 * i + h] = __byte_perm(low.at[h], high.at[h], 0x5410), odd[2 * i + h] = __byte_perm(low.at[h], high.at[h], 0x7632);
+      EACH(h, 2) even[2 * i + h] = __byte_perm(low.at[h], high.at[h], 0x5410);
+      EACH(h, 2) odd[2 * i + h] = __byte_perm(low.at[h], high.at[h], 0x7632);
     }
   }
 
   DEVICE void store_tokens(DATA* target, Byte* tile, const ByToken& values) const {
-    EACH(u, OCTETS) asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(token_rows(tile, u, warp, lane)),
-                                 "r"(pack(values[0][u][0], values[0][u][1])), "r"(pack(values[1][u][0], values[1][u][1])) : "memory");
+    EACH(u, OCTETS)
+      asm volatile(
+          "stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(token_rows(tile, u, warp, lane)),
+          "r"(pack(values[0][u][0], values[0][u][1])), "r"(pack(values[1][u][0], values[1][u][1]))
+          : "memory");
     __syncwarp();
     EACH(i, (C + 15) / 16) {
       const int token = 16 * i + lane / 2, piece = 2 * warp + lane % 2;
       if (token < count && (P % 64 == 0 || left + 8 * piece < P))
-        at<Float4>(target + ((i64)(first + token) * H + head) * P + left + 8 * piece) = at<Float4>(tile + swizzled(token, piece));
+        at<Float4>(target + ((i64)(first + token) * H + head) * P + left + 8 * piece) =
+            at<Float4>(tile + swizzled(token, piece));
     }
   }
-  DEVICE float of_rank(const WEIGHT (&weight)[R][64], int j, int h) const { return weight[j / OCTETS][16 * warp + 8 * h + lane / 4].get(); }
-  DEVICE float of_token(const float* factor, int j, int e) const { return at<Float2>(factor + j % OCTETS * 8 + pair).at[e]; }
+  DEVICE float of_rank(const WEIGHT (&weight)[R][64], int j, int h) const {
+    return weight[j / OCTETS][16 * warp + 8 * h + lane / 4].get();
+  }
+  DEVICE float of_token(const float* factor, int j, int e) const {
+    return at<Float2>(factor + j % OCTETS * 8 + pair).at[e];
+  }
   DEVICE void scale_by_state(Accumulator& acc) const {
-    EACH(j, 8) EACH(h, 2) EACH(e, 2) acc[4 * j + 2 * h + e] *= of_token(SIDE == KEYS ? stage->factors.write : stage->factors.read, j, e);
+    EACH(j, 8) EACH(h, 2) EACH(e, 2)
+      acc[4 * j + 2 * h + e] *= of_token(SIDE == KEYS ? stage->factors.write : stage->factors.read, j, e);
   }
   DEVICE void store_token_sums(float* target, const float (&sums)[OCTETS][2]) const {
     EACH(u, OCTETS) {
@@ -135,7 +151,8 @@ template <int SIDE> struct Side {
       const u32 full = shared_address(&shared.full[member % 2]);
       barrier_expect(full, 4 * TILE);
       EACH(side, 2) EACH(i, 2)
-        tma_load(shared_address(shared.states[member % 2][side] + i * TILE), side ? d_states : states, full, 64 * i, left, tile, 0);
+          tma_load(shared_address(shared.states[member % 2][side] + i * TILE), side ? d_states : states, full, 64 * i,
+                   left, tile, 0);
     }
     Stage& next = shared.stages[member % 2];
     const i64 token = ((i64)(count ? first : 0) * H + head) * P + left;
@@ -146,10 +163,14 @@ template <int SIDE> struct Side {
     copy<C, 8>(next.d_y, Swizzled{}, x.d_y + token, 2 * H * P, count, columns / 8, from(128));
     if (GATE) copy<C, 8>(next.z, Swizzled{}, x.z + token, 2 * H * P, count, columns / 8, from(128));
     copy<C, 16>(next.theta, Plain<4 * THETA_ROW>{}, x.theta + (i64)tile * C * A, 4 * A, C, A / 4, all);
-    EACH(side, 2) copy<R, 8 * BYTES>(next.bias[side], Plain<128 * BYTES>{}, x.bias[side] + head * R * N, N * BYTES, R, N * BYTES / 16, from(128 * side));
-    copy<R, 4 * BYTES>(next.mimo_v, Plain<64 * BYTES>{}, x.mimo_v + weight, P * BYTES, R, columns * BYTES / 16, from(64));
-    copy<R, 4 * BYTES>(next.mimo_o, Plain<64 * BYTES>{}, x.mimo_o + weight, P * BYTES, R, columns * BYTES / 16, from(192));
-    if (GATE) copy<R, 4 * BYTES>(next.mimo_z, Plain<64 * BYTES>{}, x.mimo_z + weight, P * BYTES, R, columns * BYTES / 16, from(224));
+    EACH(side, 2)
+      copy<R, 8 * BYTES>(next.bias[side], Plain<128 * BYTES>{}, x.bias[side] + head * R * N, N * BYTES, R,
+                         N * BYTES / 16, from(128 * side));
+    const auto copy_weights = [&](void* target, const WEIGHT* source, int start) {
+      copy<R, 4 * BYTES>(target, Plain<64 * BYTES>{}, source + weight, P * BYTES, R, columns * BYTES / 16, from(start));
+    };
+    copy_weights(next.mimo_v, x.mimo_v, 64), copy_weights(next.mimo_o, x.mimo_o, 192);
+    if (GATE) copy_weights(next.mimo_z, x.mimo_z, 224);
     copy<1, 5 * C / 4>(&next.factors, Plain<0>{}, x.factors + (i64)tile * 5 * C, 0, 1, 5 * C / 4, from(96));
   }
 
@@ -182,11 +203,13 @@ template <int SIDE> struct Side {
       if (GATE) load_tokens(z, stage->z, warp, lane);
       float d_skip = 0;
       EACH(r, R) EACH(h, 2) {
-        const float half = GATE ? of_rank(stage->mimo_z, r * OCTETS, h) / 2 : 1, gain = of_rank(stage->mimo_o, r * OCTETS, h) * half;
+        const float half = GATE ? of_rank(stage->mimo_z, r * OCTETS, h) / 2 : 1;
+        const float gain = of_rank(stage->mimo_o, r * OCTETS, h) * half;
         float sum = 0;
         EACH(u, OCTETS) EACH(e, 2) {
           float& d_out = spread[4 * (r * OCTETS + u) + 2 * h + e];
-          d_out = GATE ? d_y[h][u][e] * z[h][u][e] * (gain + gain * rough_tanh(z[h][u][e] * half)) : d_y[h][u][e] * gain;
+          d_out = GATE ? d_y[h][u][e] * z[h][u][e] * (gain + gain * rough_tanh(z[h][u][e] * half))
+                       : d_y[h][u][e] * gain;
           sum += d_out * v[h][u][e];
         }
         d_skip += sum * of_rank(stage->mimo_v, r * OCTETS, h);
@@ -256,7 +279,8 @@ template <int SIDE> struct Side {
   }
 
   // (even, odd) (+)= tilesᵀ · right.
-  template <class Right> DEVICE void over_channels(Accumulator (&d)[2], Byte* tiles, Right right, bool accumulate) const {
+  template <class Right>
+  DEVICE void over_channels(Accumulator (&d)[2], Byte* tiles, Right right, bool accumulate) const {
     Fragments even, odd;
     EACH(k, 4) load_fragments(even[k], odd[k], tiles, k);
     pin(even), pin(odd);
@@ -282,11 +306,14 @@ template <int SIDE> struct Side {
   DEVICE void add_operand_gradient(const Accumulator (&d)[2]) {
     EACH(h, 2) EACH(u, OCTETS) EACH(e, 2) d_theta[h][u][e] = 0;
     cross(d, [&](int h, int u, int e) -> float& { return d_theta[h][u][e]; });
-    if (SIDE == QUERIES) EACH(u, OCTETS) shared.d_theta[u][thread] = {d_theta[0][u][0], d_theta[0][u][1], d_theta[1][u][0], d_theta[1][u][1]};
+    if (SIDE == QUERIES)
+      EACH(u, OCTETS)
+        shared.d_theta[u][thread] = {d_theta[0][u][0], d_theta[0][u][1], d_theta[1][u][0], d_theta[1][u][1]};
     float d_bias[4 * R];
     EACH(j, 8) EACH(h, 2) EACH(e, 2) {
       const int i = 4 * j + 2 * h + e;
-      const float c = cos[h][j % OCTETS][e], s = sin[h][j % OCTETS][e], back[2] = {d[0][i] * c + d[1][i] * s, d[1][i] * c - d[0][i] * s};
+      const float c = cos[h][j % OCTETS][e], s = sin[h][j % OCTETS][e];
+      const float back[2] = {d[0][i] * c + d[1][i] * s, d[1][i] * c - d[0][i] * s};
       EACH(odd, 2) {
         float& sum = d_bias[j / OCTETS * 4 + 2 * h + odd];
         d_raw[odd][i] += back[odd];
@@ -361,12 +388,15 @@ template <int SIDE> struct Side {
     const int t = lane % C;
     float rows = 0, d_own = 0, columns = 0, read = 0, written = 0;
     EACH(r, R) rows += shared.row_sums[r * C + t], d_own += shared.diagonal[r * C + t];
-    EACH(w, 4) columns += shared.column_sums[w][t], read += shared.through_state[QUERIES][w][t], written += shared.through_state[KEYS][w][t];
+    EACH(w, 4)
+      columns += shared.column_sums[w][t], read += shared.through_state[QUERIES][w][t],
+          written += shared.through_state[KEYS][w][t];
     written *= fast_exp2(factors.decay[C - 1] - factors.decay[t]);
     float within = rows - columns * factors.later[t], earlier = written * factors.later[t];
     read *= factors.read[t];
     UNROLL for (int apart = 1; apart < C; apart *= 2) {
-      const float next_within = __shfl_down_sync(~0u, within, apart, C), next_read = __shfl_down_sync(~0u, read, apart, C);
+      const float next_within = __shfl_down_sync(~0u, within, apart, C);
+      const float next_read = __shfl_down_sync(~0u, read, apart, C);
       const float below = __shfl_up_sync(~0u, earlier, apart, C);
       if (t + apart < C) within += next_within, read += next_read;
       if (t >= apart) earlier += below;
@@ -380,12 +410,15 @@ template <int SIDE> struct Side {
     Float2 raw[OCTETS][2] = {}, d_total = {};
     float dt[OCTETS][2] = {};
   };
-  DEVICE i64 angle_place(int token) const { return ((i64)first * H + head) * A + (token * H * A + 16 * warp + lane / 4 * 2); }
+  DEVICE i64 angle_place(int token) const {
+    return ((i64)first * H + head) * A + (token * H * A + 16 * warp + lane / 4 * 2);
+  }
   DEVICE bool rotates(int token) const { return token < count && (A == 64 || 16 * warp + lane / 4 * 2 < A); }
   DEVICE Rates load_rates(i64 row, i64 sequence) const {
     Rates rates;
     EACH(u, OCTETS) EACH(e, 2) if (const int token = 8 * u + pair + e; rotates(token))
-      rates.raw[u][e] = at<Float2>(x.angles + angle_place(token)), rates.dt[u][e] = x.dt[row + (i64)head * x.tokens + token];
+          rates.raw[u][e] = at<Float2>(x.angles + angle_place(token)),
+          rates.dt[u][e] = x.dt[row + (i64)head * x.tokens + token];
     if (x.d_total_angle && left == 0 && rotates(0))
       rates.d_total = at<Float2>(x.d_total_angle + (sequence * H + head) * A + 16 * warp + lane / 4 * 2);
     return rates;
@@ -407,7 +440,8 @@ template <int SIDE> struct Side {
           if (lane % 4 + apart < 4) sum += above;
         }
         EACH(e, 2) {
-          const float d_step = PI * (e ? sum + beyond - own : sum + beyond), rate = 2 * half_tanh(rates.raw[u][e].at[h]);
+          const float d_step = PI * (e ? sum + beyond - own : sum + beyond);
+          const float rate = 2 * half_tanh(rates.raw[u][e].at[h]);
           d_angles[u][e].at[h] = d_step * rates.dt[u][e] * (1 - rate * rate);
           d_dt[u][e] += d_step * rate;
         }
@@ -426,7 +460,8 @@ template <int SIDE> struct Side {
     const i64 base = ((i64)(count ? first : 0) * R * G + group) * N;
     const i64 sequence = x.chunks[4 * (i64)chunk + 2], row = (i64)(first / x.tokens) * H * x.tokens + first % x.tokens;
     EACH(side, 2) EACH(r, R)
-      copy<C, 16>(shared.raw[side] + r * C * 128, Swizzled{}, x.operand[side] + base + r * G * N, 2 * R * G * N, count, N / 8, 128 * SIDE + thread);
+        copy<C, 16>(shared.raw[side] + r * C * 128, Swizzled{}, x.operand[side] + base + r * G * N, 2 * R * G * N,
+                    count, N / 8, 128 * SIDE + thread);
     fetch(0);
     asm volatile("cp.async.wait_all;" ::: "memory");
     meet();
@@ -467,8 +502,9 @@ template <int SIDE> struct Side {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) mamba3_backward(
-    const __grid_constant__ TensorMap states, const __grid_constant__ TensorMap d_states, const __grid_constant__ Problem x) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    mamba3_backward(const __grid_constant__ TensorMap states, const __grid_constant__ TensorMap d_states,
+                    const __grid_constant__ Problem x) {
   extern __shared__ __align__(1024) Byte memory[];
   Shared& shared = at<Shared>(memory);
   if (threadIdx.x == 0) {

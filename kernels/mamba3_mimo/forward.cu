@@ -77,7 +77,8 @@ DEVICE void rotate(Shared& shared, Stage& stage, const float* dt, float (&turns)
     EACH(i, 4) {
       float sum = half_tanh(raw.at[i]) * step;
       UNROLL for (int apart = 1; apart < 8; apart *= 2)
-        asm volatile("{ .reg .pred has; .reg .f32 x; shfl.sync.up.b32 x|has, %0, %1, 0x1800, -1; @has add.f32 %0, %0, x; }"
+        asm volatile("{ .reg .pred has; .reg .f32 x; shfl.sync.up.b32 x|has, %0, %1, 0x1800, -1;"
+                     "@has add.f32 %0, %0, x; }"
             : "+f"(sum) : "r"(apart));
       sum = fraction(sum + turns[i]);
       turns[i] = __shfl_sync(~0u, sum, 7, 8);
@@ -139,7 +140,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mamba3_forward(
     const int token = start + first, channel = head / (H / G) * N;
     if (warp == 0) {
       barrier_expect(full, STAGE_BYTES);
-      EACH(i, ANGLE_HALVES) tma_load(shared_address(stage.angles + i * C * 128), angles, full, 2 * head * A + 64 * i, token, 0, 0);
+      EACH(i, ANGLE_HALVES)
+        tma_load(shared_address(stage.angles + i * C * 128), angles, full, 2 * head * A + 64 * i, token, 0, 0);
     } else if (warp == 1) {
       EACH(i, HALVES) tma_load(shared_address(stage.keys + i * TILE), k, full, channel + 64 * i, token, 0, 0);
     } else if (warp == 2) {
@@ -172,7 +174,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mamba3_forward(
     const int n = (head * R + r) * N + thread, p = (head * R + r) * P + left + thread;
     if (thread < N) weights[r][0] = x.q_bias[n].get(), weights[r][1] = x.k_bias[n].get();
     if (thread < 64 && left + thread < P)
-      weights[r][2] = x.mimo_v[p].get(), weights[r][3] = x.mimo_o[p].get(), weights[r][4] = GATE ? x.mimo_z[p].get() : 0;
+      weights[r][2] = x.mimo_v[p].get(), weights[r][3] = x.mimo_o[p].get(),
+      weights[r][4] = GATE ? x.mimo_z[p].get() : 0;
   }
   EACH(r, R) {
     shared.q_bias[r][thread] = weights[r][0], shared.k_bias[r][thread] = weights[r][1];
@@ -194,8 +197,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mamba3_forward(
     }
     Stage& stage = shared.stages[count % 2];
     const Factors& factors = shared.factors;
-    const auto of_token = [&](const float* factor, int j, int e) { return at<Float2>(factor + now + j % OCTETS * 8 + pair).at[e]; };
-    const auto of_rank = [&](const float (&weight)[R][64], int j, int h) { return at<Float2>(&weight[j / OCTETS][column]).at[h]; };
+    const auto of_token = [&](const float* factor, int j, int e) {
+      return at<Float2>(factor + now + j % OCTETS * 8 + pair).at[e];
+    };
+    const auto of_rank = [&](const float (&weight)[R][64], int j, int h) {
+      return at<Float2>(&weight[j / OCTETS][column]).at[h];
+    };
     barrier_wait(shared_address(&shared.full[count % 2]), count / 2 % 2);
     if (end - first < C) clear_tokens(stage.keys, sizeof(Stage), end - first);
     rotate(shared, stage, factors.dt + now, turns, warp, lane);
@@ -212,7 +219,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mamba3_forward(
     EACH(i, HALVES) pin(state[i]);
     Accumulator scaled;
     EACH(j, 8) EACH(h, 2) EACH(e, 2)
-      scaled[4 * j + 2 * h + e] = value(j, h, e) * (of_token(factors.write, j, e) * fast_exp2(-owed)) * of_rank(shared.mimo_v, j, h);
+          scaled[4 * j + 2 * h + e] =
+              value(j, h, e) * (of_token(factors.write, j, e) * fast_exp2(-owed)) * of_rank(shared.mimo_v, j, h);
     pack_all(written, scaled), pin(written);
     async_fence();
     __syncthreads();
@@ -282,7 +290,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mamba3_forward(
   if (left == 0 && thread < A) x.total_angle[(i64)slot * A + thread] = theta[thread];
   if (left == 0 && thread == 0 && !OUTPUTS) x.total_decay[slot] = total_decay;
   if (has_column) EACH(j, N / 8) EACH(h, 2) {
-    const float angle = theta[4 * j + lane % 4], cos = fast_cos(angle) * fast_exp2(owed), sin = fast_sin(angle) * fast_exp2(owed);
+    const float angle = theta[4 * j + lane % 4], fading = fast_exp2(owed);
+    const float cos = fast_cos(angle) * fading, sin = fast_sin(angle) * fading;
     const float even = state[j / 8][j % 8 * 4 + 2 * h], odd = state[j / 8][j % 8 * 4 + 2 * h + 1];
     at<Float2>(x.final + corner + h * N + 8 * j) = {even * cos + odd * sin, odd * cos - even * sin};
   }

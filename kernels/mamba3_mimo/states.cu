@@ -1,7 +1,7 @@
 // The serial part of the backward: the state before each chunk, and the gradient of the state after it.
 //
-// A block is one warpgroup with 64 columns and 64 channels of one head, in one direction. Forwards it adds up keys times
-// values, and backwards queries times the outputs' gradient. Storing the results is what takes the time.
+// A block is one warpgroup with 64 columns and 64 channels of one head, in one direction. Forwards it adds up keys
+// times values, and backwards queries times the outputs' gradient. Storing the results is what takes the time.
 #include "../mamba3_mimo/tiles.cuh"
 
 constexpr int THREADS = 128, HALVES = (N + 63) / 64;
@@ -44,7 +44,8 @@ DEVICE void walk(Shared& shared, const Problem& x, const TensorMap& keys, const 
     if (warp != 0 || step >= steps || !is_first_lane()) return;
     Stage& stage = shared.stages[step % STAGES];
     const u32 full = shared_address(&shared.full[step % STAGES]);
-    const int number = REVERSE ? steps - 1 - step : step, token = start + number * C, tile = (begin + number) * H + head;
+    const int number = REVERSE ? steps - 1 - step : step, token = start + number * C;
+    const int tile = (begin + number) * H + head;
     barrier_expect(full, TILE + (2 + GATED) * C * 128 + 256);
     tma_load(shared_address(stage.keys), keys, full, head / (H / G) * N + near, token, 0, 0);
     tma_load(shared_address(stage.theta), theta, full, near, 0, tile, 0);
@@ -73,7 +74,8 @@ DEVICE void walk(Shared& shared, const Problem& x, const TensorMap& keys, const 
     const float cos = REVERSE ? fast_cos(turned) : 1, sin = REVERSE ? fast_sin(turned) : 0;
     EACH(h, 2) if (near + 8 * j < N && column + 8 * h < P) {
       const Float2 both = at<Float2>(initial + corner + 8 * h * N + 8 * j);
-      state[4 * j + 2 * h] = both.at[0] * cos - both.at[1] * sin, state[4 * j + 2 * h + 1] = both.at[0] * sin + both.at[1] * cos;
+      state[4 * j + 2 * h] = both.at[0] * cos - both.at[1] * sin;
+      state[4 * j + 2 * h + 1] = both.at[0] * sin + both.at[1] * cos;
     }
   }
 
@@ -93,19 +95,25 @@ DEVICE void walk(Shared& shared, const Problem& x, const TensorMap& keys, const 
     Vector<u32, 4> raw[4];
     EACH(i, 4) raw[i] = at<Vector<u32, 4>>(stage.keys + swizzled(thread / 8, piece) + i * 2048);
     EACH(i, 4) {
-      EACH(n, 4) raw[i].at[n] = rotated(raw[i].at[n], bias[i][2 * n], bias[i][2 * n + 1], cos[i % TOKENS][n], sin[i % TOKENS][n]);
+      EACH(n, 4)
+        raw[i].at[n] =
+            rotated(raw[i].at[n], bias[i][2 * n], bias[i][2 * n + 1], cos[i % TOKENS][n], sin[i % TOKENS][n]);
       at<Vector<u32, 4>>(stage.keys + swizzled(thread / 8, piece) + i * 2048) = raw[i];
     }
 
-    const auto factor = [&](int row, int token) { return stage.factors + swizzled(row - READ, token / 4) + token % 4 * 4; };
+    const auto factor = [&](int row, int token) {
+      return stage.factors + swizzled(row - READ, token / 4) + token % 4 * 4;
+    };
     ByToken value, gate;
     load_tokens(value, stage.values, warp, lane);
     if (GATED) load_tokens(gate, stage.z, warp, lane);
     Accumulator scaled;
     EACH(j, 8) EACH(h, 2) EACH(e, 2) {
       const int r = j / OCTETS, u = j % OCTETS;
-      const float weighted = value[h][u][e] * at<Float2>(factor(REVERSE ? READ : WRITE, 8 * u + pair)).at[e], g = gain[r][h];
-      scaled[4 * j + 2 * h + e] = GATED ? weighted * gate[h][u][e] * (g + g * rough_tanh(gate[h][u][e] * half[r][h])) : weighted * g;
+      const float weighted = value[h][u][e] * at<Float2>(factor(REVERSE ? READ : WRITE, 8 * u + pair)).at[e];
+      const float g = gain[r][h];
+      scaled[4 * j + 2 * h + e] =
+          GATED ? weighted * gate[h][u][e] * (g + g * rough_tanh(gate[h][u][e] * half[r][h])) : weighted * g;
     }
     Fragments added;
     pack_all(added, scaled), pin(added);
@@ -119,11 +127,13 @@ DEVICE void walk(Shared& shared, const Problem& x, const TensorMap& keys, const 
     mma(state, added, Down(stage.keys), true);
     mma_commit();
     fetch(step + STAGES - 1);
-    DATA* const target = (REVERSE ? x.d_states : x.states) + (((i64)(begin + number) * H + head) * P + left) * N + channel;
+    DATA* const target =
+        (REVERSE ? x.d_states : x.states) + (((i64)(begin + number) * H + head) * P + left) * N + channel;
     Float4 rows[4];
     EACH(i, 4) rows[i] = at<Float4>(shared.leaving + swizzled(16 * warp + 4 * i + lane / 8, piece));
-    EACH(i, 4) if (const int row = 16 * warp + 4 * i + lane / 8; (N % 64 == 0 || channel < N) && (P % 64 == 0 || left + row < P))
-      at<Float4>(target + row * N) = rows[i];
+    EACH(i, 4)
+      if (const int row = 16 * warp + 4 * i + lane / 8; (N % 64 == 0 || channel < N) && (P % 64 == 0 || left + row < P))
+        at<Float4>(target + row * N) = rows[i];
     __syncwarp();
     mma_wait(state);
   }

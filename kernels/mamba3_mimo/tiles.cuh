@@ -120,7 +120,8 @@ template <bool DOWN> struct Operand {
 using Along = Operand<false>;
 using Down = Operand<true>;
 
-#define MMA_64x64 "wgmma.mma_async.sync.aligned.m64n64k16.f32." TEXT(DATA) "." TEXT(DATA) " {" TEN() TEN(1) TEN(2) "%30,%31}, "
+#define MMA_64x64 \
+  "wgmma.mma_async.sync.aligned.m64n64k16.f32." TEXT(DATA) "." TEXT(DATA) " {" TEN() TEN(1) TEN(2) "%30,%31}, "
 
 #define NEW_4(a, i) "=f"(a[i]), "=f"(a[i + 1]), "=f"(a[i + 2]), "=f"(a[i + 3])
 #define NEW_16(a, i) NEW_4(a, i), NEW_4(a, i + 4), NEW_4(a, i + 8), NEW_4(a, i + 12)
@@ -135,11 +136,13 @@ using Down = Operand<true>;
 template <int STEPS, bool LEFT, bool RIGHT>
 DEVICE void mma(Accumulator& acc, Operand<LEFT> a, Operand<RIGHT> b, bool accumulate) {
   EACH(k, STEPS) {
-    MMA_STEP(accumulate || k, "%32, %33, p, 1, 1, %34, %35", "l"(a.step(k)), "l"(b.step(k)), "n"((int)LEFT), "n"((int)RIGHT));
+    MMA_STEP(accumulate || k, "%32, %33, p, 1, 1, %34, %35", "l"(a.step(k)), "l"(b.step(k)), "n"((int)LEFT),
+             "n"((int)RIGHT));
   }
 }
 
-template <int STEPS = 4, bool RIGHT> DEVICE void mma(Accumulator& acc, const Fragments& a, Operand<RIGHT> b, bool accumulate) {
+template <int STEPS = 4, bool RIGHT>
+DEVICE void mma(Accumulator& acc, const Fragments& a, Operand<RIGHT> b, bool accumulate) {
   EACH(k, STEPS) {
     MMA_STEP(accumulate || k, "{%32, %33, %34, %35}, %36, p, 1, 1, %37",
              "r"(a[k][0]), "r"(a[k][1]), "r"(a[k][2]), "r"(a[k][3]), "l"(b.step(k)), "n"((int)RIGHT));

@@ -38,7 +38,8 @@ using Piece = Vector<float, WIDTH>;
 constexpr int ROWS = THREADS / LANES, PIECES = (N / WIDTH + LANES - 1) / LANES;
 constexpr int PAIRS = N / 2, HALF = THREADS / 2;  // half the threads rotate pairs, and the others scale columns
 
-// h[p, n] gains Σ_r new_value[p][r] · new_key[r][n], and likewise the old. y[p] is Σ_r,n gain[p][r] · query[r][n] · h[p, n].
+// h[p, n] gains Σ_r new_value[p][r] · new_key[r][n], and likewise the old.
+// y[p] is Σ_r,n gain[p][r] · query[r][n] · h[p, n].
 struct Shared {
   alignas(16) float query[R][N], new_key[R][N], old_key[R][N];
   alignas(16) float gain[P][R], new_value[P][R], old_value[P][R];
@@ -47,7 +48,8 @@ struct Shared {
 
 // The compiler would split this one in four.
 DEVICE void store(float* target, const Vector<float, 4>& x) {
-  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(x.at[0]), "f"(x.at[1]), "f"(x.at[2]), "f"(x.at[3]));
+  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(x.at[0]), "f"(x.at[1]), "f"(x.at[2]),
+               "f"(x.at[3]));
 }
 DEVICE void store(float* target, const Vector<float, 1>& x) { *target = x.at[0]; }
 
@@ -91,7 +93,8 @@ DEVICE void rotate_pair(const Problem& x, Shared& shared, int b, int head, int p
 DEVICE void scale_column(const Problem& x, Shared& shared, int b, int head, int p) {
   const float dt = x.dt(b, head).get(), trap = x.trap(b, head).get(), decay = expf(x.adt(b, head).get());
   const DATA value = x.v(b, head, p);
-  const float old = x.state_v(b, head, p).get(), z = GATE ? x.z(b, head, p).get() : 0, skip = SKIP ? x.skip(head).get() : 0;
+  const float old = x.state_v(b, head, p).get(), z = GATE ? x.z(b, head, p).get() : 0;
+  const float skip = SKIP ? x.skip(head).get() : 0;
   float scale_v[R], scale_o[R], scale_z[R], skipped = 0;
 #pragma unroll
   for (int r = 0; r < R; ++r) {
@@ -113,7 +116,8 @@ DEVICE void scale_column(const Problem& x, Shared& shared, int b, int head, int 
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) mamba3_step(const __grid_constant__ Problem x) {
   __shared__ Shared shared;
-  const int b = blockIdx.x / H, head = blockIdx.x % H, thread = threadIdx.x, lane = thread % LANES, row = thread / LANES;
+  const int b = blockIdx.x / H, head = blockIdx.x % H, thread = threadIdx.x, lane = thread % LANES;
+  const int row = thread / LANES;
   const auto has_row = [](int p) { return P % (ROWS * DEPTH) == 0 || p < P; };
   const auto has_channel = [](int n) { return N % (LANES * WIDTH) == 0 || n < N; };
   Piece h[DEPTH][PIECES];
