@@ -41,7 +41,7 @@ def _product(program: ctypes.c_void_p, name: str) -> bytes:
 
 def compile_for_hopper(source: Path, macros: Macros) -> tuple[bytes, str]:
     """The cubin, and the compiler's report of registers and spills."""
-    options = ["--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v", f"-I{HEADERS}"]
+    options = ["--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v", f"-I{HEADERS}", f"-I{source.parent}"]
     options += [f"-D{name}={value}" for name, value in macros]
     nvrtc, program = _compiler(), ctypes.c_void_p()
     _ok((nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None),))
@@ -56,7 +56,8 @@ def compile_for_hopper(source: Path, macros: Macros) -> tuple[bytes, str]:
 
 
 def _cached_cubin(source: Path, macros: Macros) -> bytes:
-    texts = [path.read_bytes() for path in (source, *sorted(HEADERS.glob("*.cuh")))]
+    headers = sorted([*HEADERS.glob("*.cuh"), *source.parent.glob("*.cuh")])
+    texts = [path.read_bytes() for path in (source, *headers)]
     version = ctypes.c_int(), ctypes.c_int()
     _ok((_compiler().nvrtcVersion(*map(ctypes.byref, version)),))
     return cached((texts, macros, [x.value for x in version]), ".cubin", lambda: compile_for_hopper(source, macros)[0])
