@@ -11,6 +11,7 @@ from runner.kernels.common.devices import is_hopper
 from runner.kernels.common.layouts import power_of_two, tma_can_read
 from runner.kernels.common.nvrtc import Macros, launcher
 from runner.kernels.common.plans import Run
+from runner.kernels.dsa_index import cuda_select
 
 SOURCE = Path(__file__).with_name("forward.cu")
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
@@ -24,13 +25,14 @@ class _Problem(ctypes.Structure):
         *((f"{name}_strides", ctypes.c_int64 * 2) for name in ("scale", "start", "end")),
         *((name, ctypes.c_int64) for name in ("units", "units_per_block")),
         *((name, ctypes.c_int32) for name in ("b", "sq", "sk", "h")),
+        ("earlier", cuda_select.Selection),
     )
 
 
-def macros_for(dtype: torch.dtype, h: int, d: int, has_ranges: bool) -> Macros:
-    steps = -(-d * dtype.itemsize // 32)
-    sizes = {"ELEMENT_BYTES": dtype.itemsize, "STEPS": steps, "HEADS": power_of_two(h), "STAGES": STAGES}
-    return (("ELEMENT", ELEMENTS[dtype]), ("RANGES", int(has_ranges)), *sizes.items())
+def macros_for(dtype: torch.dtype, h: int, d: int, has_ranges: bool, selects: bool = False) -> Macros:
+    steps, stages = -(-d * dtype.itemsize // 32), STAGES - selects  # the selection takes a stage's room
+    sizes = {"ELEMENT_BYTES": dtype.itemsize, "STEPS": steps, "HEADS": power_of_two(h), "STAGES": stages}
+    return (("ELEMENT", ELEMENTS[dtype]), ("RANGES", int(has_ranges)), ("SELECTS", int(selects)), *sizes.items())
 
 
 def _check(q: Tensor, k: Tensor) -> None:
@@ -45,9 +47,18 @@ def _check(q: Tensor, k: Tensor) -> None:
 
 
 def plan(
-    q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor | None, start: Tensor | None, end: Tensor | None
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    k_scale: Tensor | None,
+    start: Tensor | None,
+    end: Tensor | None,
+    selects: bool = False,
 ) -> Run:
-    """Gives a function of tensors laid out as these are, and of the output. `start` and `end` are [b,sq]."""
+    """Gives a function of tensors laid out as these are, and of the output. `start` and `end` are [b,sq].
+
+    With `selects`, it may also be given the arguments of a `cuda_select.describe`, and does that selection meanwhile.
+    """
     _check(q, k)
     (sq, b, h, d), sk = q.shape, k.shape[0]
     heads, width = power_of_two(h), 128 // q.itemsize
@@ -56,29 +67,35 @@ def plan(
     units = b * -(-sq // (2 * queries)) * tiles
     # Without ranges, units cost alike, and each SM gets one equal run of them. With ranges, the hardware evens out
     # runs of one set of queries, cut in equal parts only where there would be too few to go round.
+    # A launch that selects has few sets, of rows that are alike, and shares out only their live tiles.
     per_block = -(-units // torch.cuda.get_device_properties(q.device).multi_processor_count)
-    if start is not None:
+    if start is not None and not (selects and per_block < tiles):
         per_block = -(-tiles // -(-3 * tiles // (2 * per_block)))
     strides = ((0, 0) if x is None else x.stride() for x in (k_scale, start, end))
     template = bytes(_Problem(*[None] * 5, weights.stride(), *strides, units, per_block, b, sq, sk, h))
+    operands = -(-d // width) * 128 * (2 * COLUMNS + (STAGES - selects) * KEYS)
     launch = launcher(
         SOURCE,
         "dsa_index_forward",
-        macros_for(q.dtype, h, d, start is not None),
+        macros_for(q.dtype, h, d, start is not None, selects),
         [(q.permute(1, 2, 0, 3), (1, heads, queries, width)), (k.transpose(0, 1)[:, None], (1, 1, KEYS, width))],
         blocks=-(-units // per_block),
         threads=384,
-        shared_bytes=-(-d // width) * 128 * (2 * COLUMNS + STAGES * KEYS) + 2048,  # and alignment and barriers
+        shared_bytes=operands + 1024 + 128 + selects * cuda_select.SHARED_BYTES,  # with alignment and barriers
         device=q.device,
     )
 
-    def run(q: Tensor, weights: Tensor, k: Tensor, k_scale: Any, start: Any, end: Any, out: Tensor) -> None:
+    def run(
+        q: Tensor, weights: Tensor, k: Tensor, k_scale: Any, start: Any, end: Any, out: Tensor, *earlier: Any
+    ) -> None:
         problem = _Problem.from_buffer_copy(template)
         problem.out, problem.weights = out.data_ptr(), weights.data_ptr()
         if k_scale is not None:
             problem.k_scale = k_scale.data_ptr()
         if start is not None:
             problem.start, problem.end = start.data_ptr(), end.data_ptr()
+        if earlier:
+            problem.earlier = cuda_select.describe(*earlier)
         launch((q.data_ptr(), k.data_ptr()), problem)
 
     return run

@@ -5,8 +5,12 @@
 // in shared memory and share one stream of keys, which halves the traffic from L2. They take turns at the
 // tensor cores: one sums and stores while the other multiplies.
 //
-// Macros: ELEMENT, ELEMENT_BYTES, STEPS (32-byte steps along d), HEADS (a power of two), STAGES, RANGES.
+// With SELECTS, two spare warps meanwhile find the top-k of the scores that the launch before wrote. Scores outside a
+// row's range are then never read, and may be left unwritten.
+//
+// Macros: ELEMENT, ELEMENT_BYTES, STEPS (32-byte steps along d), HEADS (a power of two), STAGES, RANGES, SELECTS.
 #include "hopper.cuh"
+#include "select.cuh"
 
 constexpr int KEYS = 64, QUERIES = 256 / HEADS;  // of one warpgroup's tile
 constexpr int CHUNKS = (STEPS + 3) / 4;          // 128 bytes of d each, the width of the swizzle
@@ -22,6 +26,7 @@ struct Problem {
   i64 weight_strides[3], scale_strides[2], start_strides[2], end_strides[2];
   i64 units, units_per_block;  // a unit is a tile of keys against both warpgroups' queries
   int b, sq, sk, h;
+  Selection earlier;
 };
 
 // A block's run of key tiles against one set of queries. Only the live ones are in any row's range.
@@ -48,8 +53,13 @@ struct Segment {
         shared_start = max(shared_start, from), shared_end = min(shared_end, to);
       }
       shared_start = __reduce_max_sync(~0u, shared_start), shared_end = __reduce_min_sync(~0u, shared_end);
-      live_first = min(max(__reduce_min_sync(~0u, any_start) / KEYS, first), last);
-      live_last = min(max((__reduce_max_sync(~0u, any_end) + KEYS - 1) / KEYS, live_first), last);
+      const int from = __reduce_min_sync(~0u, any_start) / KEYS, to = (__reduce_max_sync(~0u, any_end) + KEYS - 1) / KEYS;
+      if (SELECTS) {  // nothing is filled, so the block takes its share of the live tiles instead
+        const i64 live = max(to - from, 0);
+        live_first = from + first * live / tiles, live_last = from + last * live / tiles;
+      } else {
+        live_first = min(max(from, first), last), live_last = min(max(to, live_first), last);
+      }
     }
   }
   DEVICE int start(const Problem& p, int s) const { return p.start[batch * p.start_strides[0] + s * p.start_strides[1]]; }
@@ -65,6 +75,7 @@ struct Shared {
   DEVICE u32 k_free(int stage) const { return k_full(STAGES + stage); }
   DEVICE u32 q_full(int group) const { return k_free(STAGES + group); }
   DEVICE u32 q_free(int group) const { return q_full(2 + group); }
+  DEVICE u32 selection() const { return k(STAGES) + 128; }
 };
 
 struct PipelineState {
@@ -129,7 +140,7 @@ DEVICE void produce(const Problem& p, const TensorMap& q, const TensorMap& k, Sh
         for (int c = 0; c < CHUNKS; ++c)
           tma_load(shared.q(group) + c * Q_CHUNK, q, full, c * CHUNK_WIDTH, segment.query + group * QUERIES, 0, segment.batch);
       }
-    } else if (RANGES && warp >= 2) {
+    } else if (RANGES && !SELECTS && warp >= 2) {
       for (int s = segment.query + warp - 2; s < min(segment.query + 2 * QUERIES, p.sq); s += 2) {
         fill(p, segment.row(p, s), segment.first, segment.live_first);
         fill(p, segment.row(p, s), segment.live_last, segment.last);
@@ -234,7 +245,10 @@ extern "C" __global__ void __launch_bounds__(384, 1) dsa_index_forward(
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);  // tells the compiler that a warp agrees on it
   if (group == 2) {
     setmaxnreg_dec<40>();
-    produce(p, q, k, shared, unit, stop);
+    if (SELECTS && threadIdx.x >= 320)
+      Team<64, 3>{*(SelectionMemory*)(memory + (shared.selection() - shared_address(memory)))}.select_rows(p.earlier);
+    else
+      produce(p, q, k, shared, unit, stop);
   } else {
     setmaxnreg_inc<232>();  // 128 of them accumulate and 64 hold weights
     consume(p, shared, group, unit, stop);

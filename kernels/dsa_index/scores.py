@@ -13,7 +13,7 @@ PLANS = {"cuda": plan_in("dsa_index.cuda_forward:plan"), "triton": plan_in("dsa_
 PARAMETERS = "Tensor q, Tensor weights, Tensor k, Tensor? k_scale=None, Tensor? start=None, Tensor? end=None"
 
 
-def _check(q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor | None, bounds: list[Tensor]) -> None:
+def check_inputs(q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor | None, bounds: list[Tensor]) -> None:
     if q.ndim != 4 or k.ndim != 3 or weights.shape != q.shape[:3] or k.shape[1:] != (q.shape[1], q.shape[3]):
         shapes = f"{list(q.shape)}, {list(weights.shape)}, {list(k.shape)}"
         raise ValueError(f"expected q [sq,b,h,d], weights [sq,b,h], k [sk,b,d]; got {shapes}")
@@ -37,14 +37,14 @@ def _check(q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor | None, bounds
         raise NotImplementedError("takes h from 1 to 128, d from 1 to 256, and up to 2^30 queries and keys")
 
 
-def _for_each_item(q: Tensor, *bounds: Tensor | None) -> list[Tensor | None]:
+def for_each_item(q: Tensor, *bounds: Tensor | None) -> list[Tensor | None]:
     return [None if x is None else x.expand(q.shape[1], q.shape[0]) for x in bounds]
 
 
 def _describe_scores(
     q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor | None, *bounds: Tensor | None
 ) -> tuple[tuple[int, ...], torch.dtype]:
-    _check(q, weights, k, k_scale, [x for x in bounds if x is not None])
+    check_inputs(q, weights, k, k_scale, [x for x in bounds if x is not None])
     return (q.shape[1], q.shape[0], k.shape[0]), torch.promote_types(weights.dtype, torch.float32)
 
 
@@ -57,7 +57,7 @@ def _plan(q: Tensor, weights: Tensor, k: Tensor, k_scale: Any, start: Any, end: 
     shape, dtype = _describe_scores(q, weights, k, k_scale, start, end)
     if 0 in shape:
         return lambda q, *_: q.new_empty(shape, dtype=dtype)
-    launch = first_that_takes("index_scores", PLANS, language, q, weights, k, k_scale, *_for_each_item(q, start, end))
+    launch = first_that_takes("index_scores", PLANS, language, q, weights, k, k_scale, *for_each_item(q, start, end))
 
     def run(q: Tensor, *others: Tensor | None) -> Tensor:
         out = q.new_empty(shape, dtype=dtype)
@@ -68,7 +68,7 @@ def _plan(q: Tensor, weights: Tensor, k: Tensor, k_scale: Any, start: Any, end: 
 
 
 def _backward(upstream: Tensor, q: Tensor, weights: Tensor, k: Tensor, *bounds: Tensor | None) -> tuple[Tensor, ...]:
-    return imported("dsa_index.triton_backward:backward")(upstream, q, weights, k, *_for_each_item(q, *bounds))
+    return imported("dsa_index.triton_backward:backward")(upstream, q, weights, k, *for_each_item(q, *bounds))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
