@@ -6,7 +6,18 @@ from torch.utils._pytree import tree_leaves
 
 from runner import ops
 from runner.kernels.mamba3_mimo.checks import SCHEDULE
-from runner.references import dsa_index, fmha, mamba3_mimo, modulate, nvfp4, qknorm_rope, sparse_attention, swiglu, vsa
+from runner.references import (
+    dsa_index,
+    fmha,
+    mamba3_mimo,
+    modulate,
+    nvfp4,
+    qknorm_rope,
+    sparse_attention,
+    swiglu,
+    video_tiles,
+    vsa,
+)
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 VIDEO = (1, [9], 4, 4, 5, 64, 1, 64)
@@ -36,24 +47,43 @@ def _matrix(device):
     return {"x": torch.randn(37, 96, dtype=FP16, device=device), "global_scale": torch.ones(1, device=device)}
 
 
+def _pooled(device):
+    values = vsa.inputs(*VIDEO, FP16, device)
+    tiled = {name: video_tiles.scatter(values[name], values["layout"]) for name in "qkv"}
+    sizes = video_tiles.geometry(values["layout"], device).sizes
+    tokens = {name: x.transpose(1, 2).contiguous() for name, x in tiled.items()} | {"q": values["q"]}
+    return values | tokens | {f"{name}_means": video_tiles.pool(x, sizes).contiguous() for name, x in tiled.items()}
+
+
+def _unpooled(device):
+    layout = ops.Layout((9,), (2, 2, 3))
+    return qknorm_rope.inputs(2, layout.tokens, 3, 40, 14, FP16, device) | {"layout": layout}
+
+
 INPUTS = {
     "attention": lambda device: fmha.inputs(1, 2, 1, 70, 90, 64, FP16, device) | {"causal": True},
     "fp4_attention": lambda device: sparse_attention.inputs(*VIDEO, BF16, device) | {"smooth_q": "block"},
     "fp8_linear": _fp8,
     "index_scores": lambda device: dsa_index.inputs(2, 21, 40, 3, 16, FP16, device, "causal"),
+    "index_topk": lambda device: dsa_index.inputs(2, 21, 40, 3, 16, FP16, device, "causal") | {"topk": 9},
     "mamba3_mimo": _mamba,
     "modulate_chain": lambda device: modulate.chain_inputs(2, 3, 304, 3, FP16, device),
+    "modulate_quantize": lambda device: modulate.residual_inputs(2, 3, 304, 3, FP16, device) | {"to": "nvfp4"},
     "nvfp4_decode": lambda device: dict(
         zip(("codes", "scales"), nvfp4.quantize(**_matrix(device)).values(), strict=True)
     ),
     "nvfp4_linear": _nvfp4_operands,
     "nvfp4_quantize": _matrix,
     "qknorm_rope": lambda device: qknorm_rope.inputs(2, 3, 5, 40, 14, FP16, device),
+    "quantize": lambda device: {"x": _matrix(device)["x"], "to": "nvfp4"},
     "residual_modulate": lambda device: modulate.residual_inputs(2, 3, 304, 3, FP16, device),
     "rmsnorm_modulate": lambda device: modulate.norm_inputs(2, 3, 304, 3, FP16, device),
     "sparse_attention": lambda device: sparse_attention.inputs(*VIDEO, FP16, device),
     "swiglu": lambda device: swiglu.inputs(2, 3, 304, FP16, device),
+    "swiglu_quantize": lambda device: swiglu.inputs(2, 3, 304, FP16, device) | {"to": "nvfp4"},
     "vsa": lambda device: vsa.inputs(*VIDEO, FP16, device),
+    "vsa_attend": _pooled,
+    "vsa_pool": _unpooled,
 }
 # The rest hold PTX, need Hopper, or are not ours.
 INTERPRETED = [name for name in INPUTS if name not in ("fp4_attention", "mamba3_mimo", "fp8_linear")]

@@ -20,11 +20,11 @@ from runner.references import dsa_index, fmha
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
-FORWARD_ONLY = [name for name in INPUTS if name not in ("index_scores", "nvfp4_decode", "nvfp4_linear")]
+FORWARD_ONLY = [name for name in INPUTS if name not in ("index_scores", "index_topk", "nvfp4_decode", "nvfp4_linear")]
 
 
 def test_every_function_is_exported_documented_and_tried_here():
-    assert sorted(ops.__all__) == ["Layout", *INPUTS]
+    assert sorted(ops.__all__) == ["H3Layer", "Layout", *INPUTS]
     page = (ROOT / "docs" / "ops.md").read_text()
     assert all("Args:" in getattr(ops, name).__doc__ and f"`{name}`" in page for name in INPUTS)
 

@@ -1,4 +1,4 @@
-"""The top-k of each row in Triton, for any GPU: a radix select a byte at a time, then a pass that writes the indices."""
+"""The top-k of each row in Triton, for any GPU: a radix select by bytes, then a pass that writes the indices."""
 
 import triton
 import triton.language as tl

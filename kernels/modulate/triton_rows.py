@@ -19,6 +19,8 @@ from runner.kernels.modulate.triton_tiles import (
     rows_ahead,
     warps_for,
 )
+from runner.kernels.quantize.operands import operand_dtype
+from runner.kernels.quantize.triton_operands import as_operand
 
 EPS = 1e-6
 
@@ -48,6 +50,8 @@ def _rows(
     PIECE: tl.constexpr,
     BATCHED: tl.constexpr,
     AHEAD: tl.constexpr,
+    inverse_scale: tl.tensor,
+    TO: tl.constexpr,
 ) -> None:
     # A row is several pieces, not one power of two: 5376 would be padded to 8192.
     # Without a norm the pieces are independent, and each is a program of its own.
@@ -89,7 +93,7 @@ def _rows(
             weight = load_table(Weight, weight_strides, 0, columns, C)
             gain = tl.fma(weight, load_table(Scale, scale_strides, row, columns, C), weight)
             out = pieces[i] * factor * gain + load_table(Shift, shift_strides, row, columns, C)
-            tl.store(Out + place * C + columns, out, columns < C)
+            tl.store(Out + place * C + columns, as_operand(out, inverse_scale, TO), columns < C)
 
 
 def plan_residual(
@@ -103,8 +107,14 @@ def plan_residual(
     eps: float,
     warps: int | None = None,
     ahead_kib: int = AHEAD_KIB,
+    *,
+    to: str | None = None,
+    input_scale: float = 1.0,
 ) -> Run:
-    """For tensors laid out as these are. The run gives a list: hidden if there is a branch, out if there is a norm."""
+    """For tensors laid out as these are. The run gives a list: hidden if there is a branch, out if there is a norm.
+
+    With `to`, out is quantised to that format.
+    """
     if not (weight is None) == (scale is None) == (shift is None):
         raise ValueError("weight, scale and shift come together")
     some_table = scale if gate is None else gate
@@ -125,15 +135,16 @@ def plan_residual(
     piece = warps * 32 * 8  # 16 bytes for each thread
     programs = batch * tokens * (1 if has_norm else triton.cdiv(width, piece))
     check_rows(x, index, programs)
+    dtype = operand_dtype(x, width, to, input_scale)
     if 0 in shape:
-        return lambda x, *_: [x.new_empty(shape) for _ in range(has_branch + has_norm)]
+        return lambda x, *_: [x.new_empty(shape, dtype=kind) for kind in [x.dtype] * has_branch + [dtype] * has_norm]
     strided = x, branch, gate, None if weight is None else weight[None], scale, shift
     strides = (None if tensor is None else tensor.stride() for tensor in strided)
-    constants = width, piece, batch > 1, rows_ahead(ahead_kib, x, branch) if has_norm else 0
+    constants = width, piece, batch > 1, rows_ahead(ahead_kib, x, branch) if has_norm else 0, 1 / input_scale, to
     launch = Launcher(_rows, programs, x, *strides, index.stride(0), tokens, table[0], eps, *constants, num_warps=warps)
 
     def run(x: Tensor, branch: Tensor | None, index: Tensor, *tables: Tensor | None) -> list[Tensor]:
-        hidden, out = x.new_empty(shape) if has_branch else None, x.new_empty(shape) if has_norm else None
+        hidden, out = x.new_empty(shape) if has_branch else None, x.new_empty(shape, dtype=dtype) if has_norm else None
         launch(x, branch, *tables, index, hidden, out)
         return [tensor for tensor in (hidden, out) if tensor is not None]
 

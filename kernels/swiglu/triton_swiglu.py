@@ -7,11 +7,20 @@ from torch import Tensor
 from runner.kernels.common.checks import expect
 from runner.kernels.common.plans import Run, after, planned
 from runner.kernels.common.triton_tools import Launcher
+from runner.kernels.quantize.operands import operand_dtype
+from runner.kernels.quantize.triton_operands import as_operand
 
 
 @triton.jit
 def _swiglu(
-    X: tl.tensor, Out: tl.tensor, strides: tl.tensor, tokens: tl.tensor, F: tl.constexpr, BLOCK: tl.constexpr
+    X: tl.tensor,
+    Out: tl.tensor,
+    strides: tl.tensor,
+    tokens: tl.tensor,
+    F: tl.constexpr,
+    BLOCK: tl.constexpr,
+    inverse_scale: tl.tensor,
+    TO: tl.constexpr,
 ) -> None:
     ACROSS: tl.constexpr = (F + BLOCK - 1) // BLOCK
     row = tl.program_id(0) // ACROSS
@@ -19,25 +28,32 @@ def _swiglu(
     start = X + (row // tokens).to(tl.int64) * strides[0] + (row % tokens).to(tl.int64) * strides[1]
     value = tl.load(start + columns * strides[2], columns < F).to(tl.float32)
     gate = tl.load(start + (F + columns) * strides[2], columns < F).to(tl.float32)
-    tl.store(Out + row.to(tl.int64) * F + columns, value * gate * tl.sigmoid(gate), columns < F)
+    tl.store(
+        Out + row.to(tl.int64) * F + columns,
+        as_operand(value * gate * tl.sigmoid(gate), inverse_scale, TO),
+        columns < F,
+    )
 
 
-def plan(x: Tensor, block: int = 1024, warps: int = 4) -> Run:
-    """`swiglu` for tensors laid out as this one is."""
+def plan(x: Tensor, block: int = 1024, warps: int = 4, *, to: str | None = None, input_scale: float = 1.0) -> Run:
+    """`swiglu` for tensors laid out as this one is. With `to`, its result is quantised to that format."""
     if x.ndim == 0 or x.shape[-1] % 2:
         raise ValueError(f"expected x [..., 2F]; got {list(x.shape)}")
     expect(x)
     shape = (*x.shape[:-1], x.shape[-1] // 2)
+    dtype = operand_dtype(x, shape[-1], to, input_scale)
     if 0 in shape:
-        return lambda x: x.new_empty(shape)
+        return lambda x: x.new_empty(shape, dtype=dtype)
     rows = _as_rows(x)
     programs = rows.shape[0] * rows.shape[1] * triton.cdiv(shape[-1], block)
     if programs >= 2**31:
         raise NotImplementedError("takes fewer than 2^31 pieces of rows")
-    launch = Launcher(_swiglu, programs, x, rows.stride(), rows.shape[1], shape[-1], block, num_warps=warps)
+    launch = Launcher(
+        _swiglu, programs, x, rows.stride(), rows.shape[1], shape[-1], block, 1 / input_scale, to, num_warps=warps
+    )
 
     def run(x: Tensor) -> Tensor:
-        out = x.new_empty(shape)
+        out = x.new_empty(shape, dtype=dtype)
         launch(x, out)
         return out
 

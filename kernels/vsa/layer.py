@@ -27,6 +27,44 @@ def _kernel(language: str) -> tuple[Callable[..., Any], Callable[..., None]]:
     return triton_pairs.build_pairs, forward.attend
 
 
+def tiling_of(x: Tensor, layout: Layout) -> Geometry:
+    """Where the tokens of x [B,L,H,D] lie in tiles. It refuses a layout that does not fit."""
+    if x.shape[1] != layout.tokens or min(*layout.video, *layout.tile) < 1 or min(layout.prefix, default=0) < 0:
+        raise ValueError(f"{layout} does not describe these {x.shape[1]} tokens")
+    if layout.slots not in (64, 128, 256) or layout.tiles * layout.slots > 2**20:
+        raise NotImplementedError("takes tiles of 64, 128 or 256 slots, and up to 2^20 slots")
+    tiling = geometry(layout, x.device)
+    if x.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        CAPTURED[id(tiling)] = tiling
+    return tiling
+
+
+def attend_pooled(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    gate: Tensor,
+    means: list[Tensor],
+    layout: Layout,
+    sparsity: float,
+    stages: int | None,
+    language: str,
+) -> Tensor:
+    """The steps after pooling. `keys` and `values` are tiled. `means` has q's, k's and v's, and is emptied."""
+    (build_index, attend), tiling = _kernel(language), tiling_of(q, layout)
+    with record_function("select"):
+        scores = means[0] @ means[1].mT
+        mask = select(scores, layout.prefix_tiles, layout.keep(sparsity), q.shape[3] ** -0.5)
+        index = build_index(mask, tiling.sizes, layout.slots)
+    with record_function("gate"):
+        packing = triton_forward.Packing(tiling.source, gate.transpose(1, 2), scores @ means[2])
+    del scores, mask, means[:]
+    with record_function("attend"):
+        out = q.new_empty(q.shape)
+        attend(q.transpose(1, 2), keys, values, index, out.transpose(1, 2), packing, stages)
+    return out
+
+
 def vsa(
     q: Tensor,
     k: Tensor,
@@ -49,29 +87,13 @@ def vsa(
     Returns:
         [B,L,H,D], in q's dtype.
     """
-    build_index, attend = _kernel(language)
+    _kernel(language)
     check_heads(q, k=k, v=v, gate=gate)
-    (batch, tokens, heads, head_dim), keep = q.shape, layout.keep(sparsity)
-    if tokens != layout.tokens or min(*layout.video, *layout.tile) < 1 or min(layout.prefix, default=0) < 0:
-        raise ValueError(f"{layout} does not describe these {tokens} tokens")
-    if layout.slots not in (64, 128, 256) or layout.tiles * layout.slots > 2**20:
-        raise NotImplementedError("takes tiles of 64, 128 or 256 slots, and up to 2^20 slots")
+    layout.keep(sparsity)  # like `_kernel`, it refuses a bad argument before any work
+    (batch, _, heads, head_dim), tiling = q.shape, tiling_of(q, layout)
     if q.numel() == 0:
         return q.new_empty(q.shape)
-    tiling = geometry(layout, q.device)
-    if q.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        CAPTURED[id(tiling)] = tiling
     with record_function("pool"):
         keys, values = (q.new_empty(batch, heads, len(tiling.source), head_dim) for _ in range(2))
-        pooled_q, pooled_k, pooled_v = pool(q, tiling), pool(k, tiling, keys), pool(v, tiling, values)
-    with record_function("select"):
-        scores = pooled_q @ pooled_k.mT
-        mask = select(scores, layout.prefix_tiles, keep, head_dim**-0.5)
-        index = build_index(mask, tiling.sizes, layout.slots)
-    with record_function("gate"):
-        packing = triton_forward.Packing(tiling.source, gate.transpose(1, 2), scores @ pooled_v)
-    del scores, mask, pooled_q, pooled_k, pooled_v
-    with record_function("attend"):
-        out = q.new_empty(q.shape)
-        attend(q.transpose(1, 2), keys, values, index, out.transpose(1, 2), packing, stages)
-    return out
+        means = [pool(q, tiling), pool(k, tiling, keys), pool(v, tiling, values)]
+    return attend_pooled(q, keys, values, gate, means, layout, sparsity, stages, language)

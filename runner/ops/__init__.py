@@ -11,11 +11,14 @@ that it is written in, is imported when the op first needs it.
 from runner.kernels.dsa_index.topk import index_topk
 from runner.ops._attention import attention, fp4_attention, index_scores, sparse_attention, vsa
 from runner.ops._fusions import modulate_chain, qknorm_rope, residual_modulate, rmsnorm_modulate, swiglu
+from runner.ops._h3_layer import H3Layer
+from runner.ops._h3_steps import modulate_quantize, quantize, swiglu_quantize, vsa_attend, vsa_pool
 from runner.ops._linears import fp8_linear, nvfp4_decode, nvfp4_linear, nvfp4_quantize
 from runner.ops._state_space import mamba3_mimo
 from runner.references.video_tiles import Layout
 
 __all__ = [
+    "H3Layer",
     "Layout",
     "attention",
     "fp4_attention",
@@ -24,13 +27,18 @@ __all__ = [
     "index_topk",
     "mamba3_mimo",
     "modulate_chain",
+    "modulate_quantize",
     "nvfp4_decode",
     "nvfp4_linear",
     "nvfp4_quantize",
     "qknorm_rope",
+    "quantize",
     "residual_modulate",
     "rmsnorm_modulate",
     "sparse_attention",
     "swiglu",
+    "swiglu_quantize",
     "vsa",
+    "vsa_attend",
+    "vsa_pool",
 ]
