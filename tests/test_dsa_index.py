@@ -151,6 +151,12 @@ def test_cuda_when_a_block_runs_over_several_sets_of_queries(hopper, ranges):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("sq", "dtype", "ranges"), [(1, BF16, "none"), (4, BF16, "random"), (3, FP8, "causal")])
+def test_cuda_when_decoding(hopper, sq, dtype, ranges):
+    check(index_scores, ((301, sq, 2777, 64, 128), dtype, ranges, None), hopper)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("case", [*CASES[:4], *CASES[6:8], *TRITON_ONLY], ids=name)
 def test_backward_on_a_gpu(hopper, case):
     is_small = case == TRITON_ONLY[0]

@@ -98,7 +98,7 @@ def test_cuda_selects_from_one_chunk_while_it_scores_the_next_emulated():
         def call(q, weights, k, start, end, topk):
             return plan(q, weights, k, None, start, end, topk)(q, weights, k, None, start, end)
 
-        check_whole(call, (1, 21, 136, 64, 16, 9), BF16, CPU, "packed")
+        check_whole(call, (1, 20, 136, 64, 16, 9), BF16, CPU, "packed")
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from runner.kernels.dsa_index import cuda_select
 
 SOURCE = Path(__file__).with_name("forward.cu")
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
-KEYS, COLUMNS, STAGES = 64, 256, 5
+KEYS, COLUMNS = 64, 256
 
 
 class _Problem(ctypes.Structure):
@@ -29,10 +29,17 @@ class _Problem(ctypes.Structure):
     )
 
 
-def macros_for(dtype: torch.dtype, h: int, d: int, has_ranges: bool, selects: bool = False) -> Macros:
-    steps, stages = -(-d * dtype.itemsize // 32), STAGES - selects  # the selection takes a stage's room
-    sizes = {"ELEMENT_BYTES": dtype.itemsize, "STEPS": steps, "HEADS": power_of_two(h), "STAGES": stages}
-    return (("ELEMENT", ELEMENTS[dtype]), ("RANGES", int(has_ranges)), ("SELECTS", int(selects)), *sizes.items())
+def _stages(alternates: bool, selects: bool) -> int:
+    """The selection takes one stage's room, and warpgroups that alternate need an even number."""
+    return 4 if selects else 6 if alternates else 5
+
+
+def macros_for(
+    dtype: torch.dtype, h: int, d: int, has_ranges: bool, alternates: bool = False, selects: bool = False
+) -> Macros:
+    sizes = {"ELEMENT_BYTES": dtype.itemsize, "STEPS": -(-d * dtype.itemsize // 32), "HEADS": power_of_two(h)}
+    switches = {"RANGES": int(has_ranges), "ALTERNATES": int(alternates), "SELECTS": int(selects)}
+    return (("ELEMENT", ELEMENTS[dtype]), ("STAGES", _stages(alternates, selects)), *sizes.items(), *switches.items())
 
 
 def _check(q: Tensor, k: Tensor) -> None:
@@ -73,11 +80,12 @@ def plan(
         per_block = -(-tiles // -(-3 * tiles // (2 * per_block)))
     strides = ((0, 0) if x is None else x.stride() for x in (k_scale, start, end))
     template = bytes(_Problem(*[None] * 5, weights.stride(), *strides, units, per_block, b, sq, sk, h))
-    operands = -(-d // width) * 128 * (2 * COLUMNS + (STAGES - selects) * KEYS)
+    alternates = sq <= queries
+    operands = -(-d // width) * 128 * (2 * COLUMNS + _stages(alternates, selects) * KEYS)
     launch = launcher(
         SOURCE,
         "dsa_index_forward",
-        macros_for(q.dtype, h, d, start is not None, selects),
+        macros_for(q.dtype, h, d, start is not None, alternates, selects),
         [(q.permute(1, 2, 0, 3), (1, heads, queries, width)), (k.transpose(0, 1)[:, None], (1, 1, KEYS, width))],
         blocks=-(-units // per_block),
         threads=384,

@@ -5,10 +5,13 @@
 // in shared memory and share one stream of keys, which halves the traffic from L2. They take turns at the
 // tensor cores: one sums and stores while the other multiplies.
 //
+// With ALTERNATES, one warpgroup can hold all the queries, as in decoding. Both then do, and take every other tile.
+//
 // With SELECTS, two spare warps meanwhile find the top-k of the scores that the launch before wrote. Scores outside a
 // row's range are then never read, and may be left unwritten.
 //
-// Macros: ELEMENT, ELEMENT_BYTES, STEPS (32-byte steps along d), HEADS (a power of two), STAGES, RANGES, SELECTS.
+// Macros: ELEMENT, ELEMENT_BYTES, STEPS (32-byte steps along d), HEADS (a power of two), STAGES, RANGES,
+// ALTERNATES, SELECTS.
 #include "hopper.cuh"
 #include "select.cuh"
 
@@ -16,6 +19,8 @@ constexpr int KEYS = 64, QUERIES = 256 / HEADS;  // of one warpgroup's tile
 constexpr int CHUNKS = (STEPS + 3) / 4;          // 128 bytes of d each, the width of the swizzle
 constexpr int Q_CHUNK = 256 * 128, K_CHUNK = KEYS * 128;
 constexpr int TAIL = 3 < STEPS ? 3 : 0;          // steps still running when the turn is passed
+constexpr int GROUP_OFFSET = ALTERNATES ? 0 : QUERIES;  // of the second warpgroup's queries
+static_assert(!ALTERNATES || STAGES % 2 == 0, "a stage must always go to the same warpgroup");
 #define MINUS_INFINITY __int_as_float(0xff800000)
 
 struct Problem {
@@ -132,13 +137,13 @@ DEVICE void produce(const Problem& p, const TensorMap& q, const TensorMap& k, Sh
       q_parity ^= 1;
       // There is no room for a second set of queries, so the next one waits in L2.
       for (int part = 0; part < 2 * CHUNKS; ++part)
-        tma_prefetch(q, part % CHUNKS * CHUNK_WIDTH, segment.query + part / CHUNKS * QUERIES, 0, segment.batch);
+        tma_prefetch(q, part % CHUNKS * CHUNK_WIDTH, segment.query + part / CHUNKS * GROUP_OFFSET, 0, segment.batch);
       for (int group = 0; group < 2; ++group) {
         const u32 full = shared.q_full(group);
         barrier_wait(shared.q_free(group), q_parity);
         barrier_expect(full, CHUNKS * Q_CHUNK);
         for (int c = 0; c < CHUNKS; ++c)
-          tma_load(shared.q(group) + c * Q_CHUNK, q, full, c * CHUNK_WIDTH, segment.query + group * QUERIES, 0, segment.batch);
+          tma_load(shared.q(group) + c * Q_CHUNK, q, full, c * CHUNK_WIDTH, segment.query + group * GROUP_OFFSET, 0, segment.batch);
       }
     } else if (RANGES && !SELECTS && warp >= 2) {
       for (int s = segment.query + warp - 2; s < min(segment.query + 2 * QUERIES, p.sq); s += 2) {
@@ -181,11 +186,11 @@ DEVICE void consume(const Problem& p, Shared shared, int group, i64 unit, i64 st
   PipelineState state;
   int q_parity = 0;
   float acc[128];
-  if (group == 1) pingpong_arrive(1);
+  if (!ALTERNATES && group == 1) pingpong_arrive(1);
   while (unit < stop) {
     const Segment segment(p, unit, stop);
     if (segment.live_first == segment.live_last) continue;
-    const int first_query = segment.query + group * QUERIES, query = first_query + column % QUERIES;
+    const int first_query = segment.query + group * GROUP_OFFSET, query = first_query + column % QUERIES;
     float w[32][2];
 #pragma unroll
     for (int j = 0; j < 32; ++j)
@@ -199,6 +204,7 @@ DEVICE void consume(const Problem& p, Shared shared, int group, i64 unit, i64 st
     q_parity ^= 1;
 
     for (int tile = segment.live_first; tile < segment.live_last; ++tile, state.advance()) {
+      if (ALTERNATES && state.stage % 2 != group) continue;
       const int key = tile * KEYS + row;
       float scale[2] = {1, 1};
       if (ELEMENT_BYTES == 1)
@@ -206,7 +212,7 @@ DEVICE void consume(const Problem& p, Shared shared, int group, i64 unit, i64 st
           scale[r] = p.k_scale[min(key + 8 * r, p.sk - 1) * p.scale_strides[0] + segment.batch * p.scale_strides[1]];
       const u64 keys = operand(shared.k(state.stage)), queries = operand(shared.q(group));
       barrier_wait(shared.k_full(state.stage), state.parity);
-      pingpong_wait(1 + group);
+      if (!ALTERNATES) pingpong_wait(1 + group);
       mma_begin();
 #pragma unroll
       for (int step = 0; step < STEPS; ++step) {  // an operand counts in 16 bytes
@@ -216,19 +222,23 @@ DEVICE void consume(const Problem& p, Shared shared, int group, i64 unit, i64 st
       }
       mma_commit();
       if (TAIL) mma_wait_for_all_but_one();
-      pingpong_arrive(2 - group);
+      if (!ALTERNATES) pingpong_arrive(2 - group);
       mma_wait(acc);
       if (lane == 0) {
         barrier_arrive(shared.k_free(state.stage));
-        if (tile + 1 == segment.live_last) barrier_arrive(shared.q_free(group));
+        if (!ALTERNATES && tile + 1 == segment.live_last) barrier_arrive(shared.q_free(group));
       }
       if (first_query + QUERIES <= p.sq && tile * KEYS >= segment.shared_start && (tile + 1) * KEYS <= segment.shared_end)
         epilogue<false>(p, segment, acc, w, scale, out + key, query, key);
       else
         epilogue<true>(p, segment, acc, w, scale, out + key, query, key);
     }
+    if (ALTERNATES) {
+      __syncwarp();
+      if (lane == 0) barrier_arrive(shared.q_free(group));
+    }
   }
-  if (group == 0) pingpong_wait(1);  // takes the last pass, so that no barrier is left half complete
+  if (!ALTERNATES && group == 0) pingpong_wait(1);  // takes the last pass, so that no barrier is left half complete
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) dsa_index_forward(
@@ -236,7 +246,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) dsa_index_forward(
   extern __shared__ char memory[];
   const Shared shared{(shared_address(memory) + 1023) & ~1023u};
   if (threadIdx.x == 0) {
-    for (int stage = 0; stage < STAGES; ++stage) barrier_init(shared.k_full(stage), 1), barrier_init(shared.k_free(stage), 8);
+    for (int stage = 0; stage < STAGES; ++stage)
+      barrier_init(shared.k_full(stage), 1), barrier_init(shared.k_free(stage), ALTERNATES ? 4 : 8);
     for (int group = 0; group < 2; ++group) barrier_init(shared.q_full(group), 1), barrier_init(shared.q_free(group), 4);
     barrier_init_fence();
   }
