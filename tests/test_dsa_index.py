@@ -169,6 +169,16 @@ def test_backward_on_a_gpu(hopper, case):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [*CASES[:8], ((3, 1011, 1777, 8, 128), BF16, "none", None), ((2, 700, 1500, 16, 72), FP16, "random", None)],
+    ids=name,
+)
+def test_cuda_backward_on_a_gpu(hopper, case):
+    check(index_scores, case, hopper, backward=True)
+
+
+@pytest.mark.gpu
 def test_under_torch_compile(hopper):
     compiled = torch.compile(lambda q, weights, k: index_scores(q, weights, k) * 1, fullgraph=True)
     check(compiled, CASES[0], hopper, backward=True)

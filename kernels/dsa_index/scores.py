@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.kernels.common.devices import is_hopper
 from runner.kernels.common.library import LIBRARY, define, first_that_takes, imported, plan_in
-from runner.kernels.common.plans import Run
+from runner.kernels.common.plans import Run, planned
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn)
 PLANS = {"cuda": plan_in("dsa_index.cuda_forward:plan"), "triton": plan_in("dsa_index.triton_forward:plan")}
@@ -67,19 +68,47 @@ def _plan(q: Tensor, weights: Tensor, k: Tensor, k_scale: Any, start: Any, end: 
     return run
 
 
-def _backward(upstream: Tensor, q: Tensor, weights: Tensor, k: Tensor, *bounds: Tensor | None) -> tuple[Tensor, ...]:
-    return imported("dsa_index.triton_backward:backward")(upstream, q, weights, k, *for_each_item(q, *bounds))
+def _plan_backward(upstream: Tensor, q: Tensor, weights: Tensor, k: Tensor, *others: Any) -> Run:
+    """After a forward in CUDA it is in CUDA too, unless d is not a multiple of 8."""
+    *bounds, language = others
+    if language == "triton" or not _cuda_takes(q, k):
+        backward = imported("dsa_index.triton_backward:backward")
+        return lambda *tensors: backward(*tensors[:4], *for_each_item(tensors[1], *tensors[4:]))
+    launch = imported("dsa_index.cuda_backward:plan")(upstream, q, weights, k, *for_each_item(q, *bounds))
+
+    def run(*tensors: Any) -> tuple[Tensor, ...]:
+        gradients = tuple(x.new_empty(x.shape) for x in tensors[1:4])
+        launch(*tensors, *gradients)
+        return gradients
+
+    return run
+
+
+def _cuda_takes(q: Tensor, k: Tensor) -> bool:
+    try:
+        return is_hopper(q) and imported("dsa_index.cuda_backward:takes")(q, k)
+    except ModuleNotFoundError:  # the forward was then in Triton too
+        return False
+
+
+_planned_backward = planned(_plan_backward)
+
+
+def _backward(
+    upstream: Tensor, q: Tensor, weights: Tensor, k: Tensor, start: Any, end: Any, language: Any = None
+) -> Any:
+    return _planned_backward((upstream, q, weights, k, start, end), language)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    q, weights, k, k_scale, start, end, _ = inputs
+    q, weights, k, k_scale, start, end, ctx.language = inputs
     if k_scale is not None:
         raise NotImplementedError("has no backward in fp8")
     ctx.save_for_backward(q, weights, k, start, end)
 
 
 def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    return *torch.ops.runner.index_scores_backward(upstream, *ctx.saved_tensors), None, None, None, None
+    return *torch.ops.runner.index_scores_backward(upstream, *ctx.saved_tensors, ctx.language), None, None, None, None
 
 
 # An op with a backward passes through Python's autograd layer even when nothing needs a gradient, which takes longer
@@ -87,8 +116,8 @@ def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
 _differentiable = define("index_scores", PARAMETERS, "Tensor", _fake, _plan, backward=True)
 _forward_only = define("index_scores_forward", PARAMETERS, "Tensor", _fake, _plan)
 LIBRARY.define(
-    "index_scores_backward(Tensor upstream, Tensor q, Tensor weights, Tensor k, Tensor? start, Tensor? end)"
-    " -> (Tensor, Tensor, Tensor)"
+    "index_scores_backward(Tensor upstream, Tensor q, Tensor weights, Tensor k, Tensor? start, Tensor? end,"
+    " str? language=None) -> (Tensor, Tensor, Tensor)"
 )
 LIBRARY.impl("index_scores_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake(
@@ -115,7 +144,7 @@ def index_scores(
         k: [sk,b,d], in q's dtype.
         k_scale: fp32 [sk,b], with fp8 and only then. Column t is multiplied by k_scale[t,b].
         start, end: int32 [sq] or [b,sq]. Row s is −∞ outside start[s] ≤ t < end[s].
-        language: of the forward. 'cuda' is for Hopper, 'triton' for any GPU, dtype and strides, and None the first of
+        language: 'cuda' is for Hopper, 'triton' for any GPU, dtype and strides, and None the first of
             those that takes the inputs.
 
     Returns:
