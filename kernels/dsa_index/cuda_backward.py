@@ -25,7 +25,7 @@ class _Problem(ctypes.Structure):
 
 
 def takes(q: Tensor, k: Tensor) -> bool:
-    fits = q.dtype in ELEMENTS and q.shape[3] <= 128 and q.shape[3] % 8 == 0 and 0 < min(q.numel(), k.numel())
+    fits = q.dtype in ELEMENTS and q.shape[3] <= 128 and q.shape[3] % 8 == 0 and min(q.numel(), k.numel()) > 0
     return fits and tma_can_read(q) and tma_can_read(k)
 
 

@@ -154,7 +154,7 @@ def index_scores(
         k: [sk,b,d], in q's dtype.
         k_scale: fp32 [sk,b], with fp8 and only then. Column t is multiplied by k_scale[t,b].
         start, end: int32 [sq] or [b,sq]. Row s is −∞ outside start[s] ≤ t < end[s].
-        language: of the forward, 'cuda' or 'triton'. By default, the first of those that takes the inputs.
+        language: 'cuda' or 'triton'. By default, the first of those that takes the inputs.
 
     Returns:
         [b,sq,sk], in fp32; fp64 for fp64 inputs.
