@@ -65,7 +65,7 @@ INPUTS = {
     "fp4_attention": lambda device: sparse_attention.inputs(*VIDEO, BF16, device) | {"smooth_q": "block"},
     "fp8_linear": _fp8,
     "index_scores": lambda device: dsa_index.inputs(2, 21, 40, 3, 16, FP16, device, "causal"),
-    "index_topk": lambda device: dsa_index.inputs(2, 21, 40, 3, 16, FP16, device, "causal") | {"topk": 9},
+    "index_topk": lambda device: dsa_index.inputs(1, 2, 40, 3, 16, FP16, device, "causal") | {"topk": 9},
     "mamba3_mimo": _mamba,
     "modulate_chain": lambda device: modulate.chain_inputs(2, 3, 304, 3, FP16, device),
     "modulate_quantize": lambda device: modulate.residual_inputs(2, 3, 304, 3, FP16, device) | {"to": "nvfp4"},

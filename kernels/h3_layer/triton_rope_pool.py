@@ -79,7 +79,7 @@ def _rope_pool(
             is_real = first + i < size
             total = tl.where(is_real, total + out, total)
             place = row * SLOTS + first + i if TILED else (batch * tokens + loaded[5 * i]) * H + heads
-            tl.store(Out + place * D + channels, out, exists & is_real)
+            tl.store(Out + place * D + channels, out, (heads < H) & (channels < tl.where(is_real, D, 0)))
     if TILED:
         for slot in range(size, SLOTS):
             tl.store(Out + (row * SLOTS + slot) * D + channels, 0.0, exists)
