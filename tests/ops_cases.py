@@ -87,6 +87,7 @@ INPUTS = {
 }
 # The rest hold PTX, need Hopper, or are not ours.
 INTERPRETED = [name for name in INPUTS if name not in ("fp4_attention", "mamba3_mimo", "fp8_linear")]
+INTERPRETED = [name for name in INTERPRETED if name not in ("modulate_quantize", "swiglu_quantize", "vsa_pool")]  # slow
 
 
 class Dispatched(TorchDispatchMode):

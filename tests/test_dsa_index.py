@@ -88,6 +88,20 @@ def test_cuda_compiles_for_hopper_with_its_multiplies_overlapped(dtype, h, range
     assert cubin.startswith(b"\x7fELF") and "serialized" not in report and "ignored" not in report
 
 
+def test_cuda_backward_emulated():
+    module = pytest.importorskip("runner.kernels.dsa_index.cuda_backward")
+    from emulator.launchers import nvrtc_launches
+
+    torch.manual_seed(0)
+    q, weights, k, start, end = dsa_index.inputs(1, 19, 141, 7, 24, BF16, CPU, "packed", mode="bwd").values()
+    upstream, wide = torch.randn(1, 19, 141), [x.double().requires_grad_() for x in (q, weights, k)]
+    exact = torch.autograd.grad(dsa_index.reference(*wide, None, start, end), wide, upstream.double())
+    given, found = (upstream, q, weights, k, start[None], end[None]), [x * math.nan for x in (q, weights, k)]
+    with nvrtc_launches(module):
+        module.plan(*given)(*given, *found)
+    assert all((a - b).norm() < 2**-7 * b.norm() for a, b in zip(found, exact, strict=True))
+
+
 def test_nvrtc_works_after_tilelang_is_loaded():
     if not all(map(importlib.util.find_spec, ("tilelang", "cuda"))):
         pytest.skip("needs TileLang and cuda-bindings")

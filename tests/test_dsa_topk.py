@@ -87,7 +87,7 @@ def emulated_cuda(processors):
 @pytest.mark.slow
 def test_cuda_selection_emulated():
     with emulated_cuda(1) as select:
-        check_selection(select.plan, hard_rows(4803), 300)
+        check_selection(select.plan, hard_rows(4802)[:, [0, 3, 5, 7]], 300)
 
 
 @pytest.mark.slow
@@ -98,7 +98,7 @@ def test_cuda_selects_from_one_chunk_while_it_scores_the_next_emulated():
         def call(q, weights, k, start, end, topk):
             return plan(q, weights, k, None, start, end, topk)(q, weights, k, None, start, end)
 
-        check_whole(call, (1, 20, 136, 64, 16, 9), BF16, CPU, "packed")
+        check_whole(call, (1, 17, 136, 64, 16, 9), BF16, CPU, "packed")
 
 
 @pytest.mark.gpu

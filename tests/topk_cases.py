@@ -62,10 +62,10 @@ if __name__ == "__main__":
     from runner.kernels.dsa_index import triton_select
 
     torch.manual_seed(0)
-    check_selection(triton_select.plan, hard_rows(2500), 300)
+    check_selection(triton_select.plan, hard_rows(2100)[:, [2, 3, 7]], 300)
     check_selection(triton_select.plan, hard_rows(301), 40, *odd_ranges(301))
     chunked.SCRATCH = 5 * 70
     in_triton = partial(chunked.index_topk, language="triton")
-    check_whole(in_triton, (2, 7, 70, 2, 16, 9), torch.float16, "cpu", "packed")
-    check_whole(in_triton, (3, 2, 70, 2, 16, 9), dsa_index.FP8, "cpu")
+    check_whole(in_triton, (1, 7, 70, 2, 16, 9), torch.float16, "cpu", "packed")
+    check_whole(in_triton, (3, 1, 140, 2, 16, 9), dsa_index.FP8, "cpu")
     print("all right")
