@@ -88,6 +88,7 @@ def emulated_cuda(processors):
 def test_cuda_selection_emulated():
     with emulated_cuda(1) as select:
         check_selection(select.plan, hard_rows(4802)[:, [0, 3, 5, 7]], 300)
+        check_selection(select.plan, hard_rows(101), 20, *odd_ranges(101))
 
 
 @pytest.mark.slow

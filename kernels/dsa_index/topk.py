@@ -35,7 +35,7 @@ def _chunks(b: int, sq: int, h: int, rows: int) -> list[Chunk]:
 def _hides_selection(q: Tensor, sk: int) -> bool:
     """Whether a row's multiplies take longer than two warps need to select from it. Both are in an SM's cycles."""
     multiplies = sk * power_of_two(q.shape[2]) * q.shape[3] * q.itemsize / 4096
-    return multiplies >= 1.5 * sk + 15000
+    return multiplies >= 0.6 * sk + 35000
 
 
 def _plan_chunks(language: str, *arguments: Any) -> Run:
@@ -50,6 +50,10 @@ def _plan_chunks(language: str, *arguments: Any) -> Run:
     def arguments_of_chunks(indices: Tensor, q: Tensor, weights: Tensor, k: Tensor, *others: Any) -> Iterator[Any]:
         """For each chunk, the inputs of its scores and the arguments of its selection."""
         scratch, k_scale, bounds = q.new_empty(1 + overlaps, room, dtype=torch.float32), others[0], others[1:]
+        if len(chunks) == 1:  # as in decoding, where slicing would take longer than the launches
+            ranges = for_each_item(q, *bounds)
+            yield (q, weights, k, k_scale, *ranges), (scratch[0, : b * sq * sk].view(b, sq, sk), *ranges, indices)
+            return
         for number, ((items, queries), shape) in enumerate(zip(chunks, shapes, strict=True)):
             scores = scratch[number % len(scratch), : shape[0] * shape[1] * sk].view(shape)
             ranges = [x if x is None else x[items, queries] for x in for_each_item(q, *bounds)]

@@ -60,13 +60,13 @@ def eager(
 
 
 def _compiled_steps(linears: str, input_scales: Sequence[float], eps: float) -> list[Callable[..., Any]]:
-    """Everything between two calls of cuBLAS or of the attention kernel is one function, which Inductor may fuse."""
+    """Everything between two calls of cuBLAS or of the attention kernel is one function, which Inductor may fuse.
+
+    The norm of q and k stays apart from their pooling, since Inductor makes the two slower together.
+    """
 
     def norm(*arguments: Any) -> Tensor:
         return quantize(rmsnorm_modulate(*arguments, eps), linears, input_scales[0])  # type: ignore[call-arg]
-
-    def rotate_and_pool(pair: Tensor, weights: Tensor, cos: Tensor, sin: Tensor, *tiling: Tensor) -> list[Any]:
-        return [tile_and_pool(qknorm_rope(pair[:, :, i], weights[i], cos, sin, eps), *tiling) for i in range(2)]
 
     def gather(*arguments: Tensor) -> Tensor:
         return quantize(gate_and_pack(*arguments).flatten(2), linears, input_scales[1])
@@ -78,7 +78,7 @@ def _compiled_steps(linears: str, input_scales: Sequence[float], eps: float) -> 
     def activate(x: Tensor) -> Tensor:
         return quantize(swiglu(x), linears, input_scales[3])
 
-    steps: list[Any] = [norm, rotate_and_pool, tile_and_pool, gather, residual_norm, activate, residual_modulate]
+    steps: list[Any] = [norm, qknorm_rope, tile_and_pool, gather, residual_norm, activate, residual_modulate]
     return [compile_afresh(step) for step in steps]
 
 
@@ -96,7 +96,7 @@ def compiled_around(
     qkvg, out, fc_in, fc_out = (
         _on_cublas(weights[name], linears, scale) for name, scale in zip(LINEARS, input_scales, strict=True)
     )
-    norm, rotate_and_pool, pool, gather, residual_norm, activate, residual = _compiled_steps(linears, input_scales, eps)
+    norm, rotate, pool, gather, residual_norm, activate, residual = _compiled_steps(linears, input_scales, eps)
     half, heads = len(weights["w_qkvg"]) // 2, (2, -1, qk_weights.shape[1])
 
     def block(x: Tensor, index: Tensor, tables: Tensor, cos: Tensor, sin: Tensor, layout: Layout, **_: Any) -> Tensor:
@@ -105,9 +105,11 @@ def compiled_around(
             y = norm(x, index, norm_weights[0], tables[1], tables[0])
         with record_function("qkvg"):
             pair = qkvg(y, slice(half)).unflatten(2, heads)
-        with record_function("pool"):
-            (q, pooled_q), (k, pooled_k) = rotate_and_pool(pair, qk_weights, cos, sin, source, sizes)
+        with record_function("qknorm"):
+            q, k = (rotate(one, weight, cos, sin, eps) for one, weight in zip(pair.unbind(2), qk_weights, strict=True))
         del pair
+        with record_function("pool"):
+            (q, pooled_q), (k, pooled_k) = pool(q, source, sizes), pool(k, source, sizes)
         with record_function("qkvg"):
             y = qkvg(y, slice(half, None)).unflatten(2, heads)
         with record_function("pool"):
