@@ -46,6 +46,7 @@ class Crew:
         self._compiled: list[Knobs] = []
         self._longest_s = 0.0  # that a candidate has taken, of those that ended well
         self.best_us = math.inf
+        self.stragglers: list[Knobs] = []  # cut off by the deadline, after ten times as long as any other took
 
     def close(self) -> None:
         for member in self._members():
@@ -76,6 +77,9 @@ class Crew:
             if not any(member.is_busy for member in self._members()):
                 break
             yield from self._collect(deadline)
+        for member in self._members():
+            if member.is_busy and member.knobs and 0 < 10 * self._longest_s < time.monotonic() - member.since:
+                self.stragglers.append(member.knobs)
         for member in self._compilers:
             self._dismiss(member)
         while (judge := self._judge) and judge.is_busy:
@@ -114,14 +118,16 @@ class Crew:
             else:
                 self._compiled.append(member.knobs)
 
+    def _is_overdue(self, member: _Member, seconds: float) -> bool:
+        is_odd = member.knobs is not None and self._longest_s and seconds > max(LEAST_PATIENCE_S, 10 * self._longest_s)
+        return seconds > self._config["space"]["timeout"] or bool(is_odd and not member.is_compiling())
+
     def _answer(self, member: _Member, has_spoken: bool) -> Any:
         """What a busy member has found, or None if it is still at work."""
-        seconds, limit = time.monotonic() - member.since, self._config["space"]["timeout"]
-        if member.knobs is not None and self._longest_s and not member.is_compiling():
-            limit = min(limit, max(LEAST_PATIENCE_S, 10 * self._longest_s))
+        seconds = time.monotonic() - member.since
         phase = "reference" if member.knobs is None else "check" if member is self._judge else "setup"
         if not has_spoken:
-            if seconds < limit:
+            if not self._is_overdue(member, seconds):
                 return None
             self._dismiss(member)
             return {"status": "timeout", "reason": f"{phase}: not done after {seconds:.0f} s", "phase": phase}
