@@ -88,6 +88,20 @@ def test_cuda_compiles_for_hopper_with_its_multiplies_overlapped(dtype, h, range
     assert cubin.startswith(b"\x7fELF") and "serialized" not in report and "ignored" not in report
 
 
+def test_cuda_backward_emulated():
+    module = pytest.importorskip("runner.kernels.dsa_index.cuda_backward")
+    from emulator.launchers import nvrtc_launches
+
+    torch.manual_seed(0)
+    q, weights, k, start, end = dsa_index.inputs(1, 19, 141, 7, 24, BF16, CPU, "packed", mode="bwd").values()
+    upstream, wide = torch.randn(1, 19, 141), [x.double().requires_grad_() for x in (q, weights, k)]
+    exact = torch.autograd.grad(dsa_index.reference(*wide, None, start, end), wide, upstream.double())
+    given, found = (upstream, q, weights, k, start[None], end[None]), [x * math.nan for x in (q, weights, k)]
+    with nvrtc_launches(module):
+        module.plan(*given)(*given, *found)
+    assert all((a - b).norm() < 2**-7 * b.norm() for a, b in zip(found, exact, strict=True))
+
+
 def test_nvrtc_works_after_tilelang_is_loaded():
     if not all(map(importlib.util.find_spec, ("tilelang", "cuda"))):
         pytest.skip("needs TileLang and cuda-bindings")
@@ -151,6 +165,12 @@ def test_cuda_when_a_block_runs_over_several_sets_of_queries(hopper, ranges):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("sq", "dtype", "ranges"), [(1, BF16, "none"), (4, BF16, "random"), (3, FP8, "causal")])
+def test_cuda_when_decoding(hopper, sq, dtype, ranges):
+    check(index_scores, ((301, sq, 2777, 64, 128), dtype, ranges, None), hopper)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("case", [*CASES[:4], *CASES[6:8], *TRITON_ONLY], ids=name)
 def test_backward_on_a_gpu(hopper, case):
     is_small = case == TRITON_ONLY[0]
@@ -160,6 +180,16 @@ def test_backward_on_a_gpu(hopper, case):
         return index_scores(q, *rest, **ranges, language="triton")
 
     assert (check(scores, case, hopper, backward=True)["gradcheck"] == "pass") == is_small
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [*CASES[:8], ((3, 1011, 1777, 8, 128), BF16, "none", None), ((2, 700, 1500, 16, 72), FP16, "random", None)],
+    ids=name,
+)
+def test_cuda_backward_on_a_gpu(hopper, case):
+    check(index_scores, case, hopper, backward=True)
 
 
 @pytest.mark.gpu
