@@ -202,6 +202,20 @@ def test_a_large_space_is_searched_better_than_by_chance():
     assert sum(latency(**knobs) < 4 for knobs in tried) > 15  # chance would give 2
 
 
+def test_the_neighbours_of_a_fast_config_are_tried_soon():
+    """The best is next to the second best, and both are far from everything else that is good."""
+
+    def latency(a, b):
+        return {(6, 6): 1, (6, 7): 2}.get((a, b), 10 + a + b)
+
+    search, tried = Search({"a": list(range(8)), "b": list(range(8))}, seed=0), []
+    search.tell({"a": 6, "b": 7}, {"status": "pass", "latency_us": 2})
+    while {"a": 6, "b": 6} not in tried:
+        tried.append(knobs := search.ask())
+        search.tell(knobs, {"status": "pass", "latency_us": latency(**knobs)})
+    assert len(tried) < 25
+
+
 @pytest.mark.parametrize("side", [3, 7])
 def test_with_time_enough_every_config_is_tried_once(side):
     tried = searched({"a": list(range(side)), "b": [[x] for x in range(side)]}, lambda a, b: 1 + a, 1000)

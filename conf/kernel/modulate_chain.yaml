@@ -23,7 +23,7 @@ backends:
   triton:
     _target_: runner.kernels.modulate.triton_rows.chain
     knobs: {warps: null, ahead_kib: null}
-    space: {warps: [4, 8, 16], ahead_kib: [0, 1024, 2048, 4096, 8192]}
+    space: {warps: [4, 8, 16], ahead_kib: [0, 2048, 4096, 6144, 8192]}
   eager: runner.references.modulate.chain
   compile:
     knobs: {formula: runner.references.modulate.chain}

@@ -9,7 +9,6 @@ from runner.kernels.common.devices import is_hopper
 from runner.kernels.common.plans import Run
 from runner.kernels.common.triton_tools import Launcher
 from runner.kernels.modulate.triton_tiles import (
-    AHEAD_KIB,
     batch_and_token,
     check_rows,
     load_row,
@@ -19,6 +18,8 @@ from runner.kernels.modulate.triton_tiles import (
     rows_ahead,
     warps_for,
 )
+
+AHEAD_KIB = 6144  # the fastest on an H200
 
 
 @triton.jit
@@ -69,9 +70,9 @@ def _chain(
     step = tl.cast(table_step, tl.int64)
 
     loaded = ()  # type: tuple[tl.tensor, ...]
-    for i in tl.static_range(PIECES):  # evicted first, so that the tables stay cached
-        x = load_row(X, x_strides, batch, token, i * PIECE + lanes, C, "evict_first")
-        branch = load_row(Branch, branch_strides, batch, token, i * PIECE + lanes, C, "evict_first")
+    for i in tl.static_range(PIECES):
+        x = load_row(X, x_strides, batch, token, i * PIECE + lanes, C, "")
+        branch = load_row(Branch, branch_strides, batch, token, i * PIECE + lanes, C, "")
         loaded = loaded + (x, branch)  # noqa: RUF005
     if AHEAD:
         prefetch_row(X, x_strides, batch, token + AHEAD, tokens, C)

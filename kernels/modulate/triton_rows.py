@@ -9,7 +9,6 @@ from runner.kernels.common.plans import Run, planned
 from runner.kernels.common.triton_tools import Launcher
 from runner.kernels.modulate import triton_chain
 from runner.kernels.modulate.triton_tiles import (
-    AHEAD_KIB,
     batch_and_token,
     check_rows,
     load_row,
@@ -23,6 +22,7 @@ from runner.kernels.quantize.operands import operand_dtype
 from runner.kernels.quantize.triton_operands import as_operand
 
 EPS = 1e-6
+NORM_AHEAD_KIB, RESIDUAL_AHEAD_KIB = 4096, 8192  # the fastest on an H200
 
 
 @triton.jit
@@ -106,7 +106,7 @@ def plan_residual(
     shift: Tensor | None,
     eps: float,
     warps: int | None = None,
-    ahead_kib: int = AHEAD_KIB,
+    ahead_kib: int = RESIDUAL_AHEAD_KIB,
     *,
     to: str | None = None,
     input_scale: float = 1.0,
@@ -159,7 +159,7 @@ def plan_norm(
     shift: Tensor,
     eps: float,
     warps: int | None = None,
-    ahead_kib: int = AHEAD_KIB,
+    ahead_kib: int = NORM_AHEAD_KIB,
 ) -> Run:
     """`rmsnorm_modulate` for tensors laid out as these are."""
     run = plan_residual(x, None, index, None, weight, scale, shift, eps, warps, ahead_kib)
@@ -178,7 +178,7 @@ def rmsnorm_modulate(
     eps: float = EPS,
     *,
     warps: int | None = None,
-    ahead_kib: int = AHEAD_KIB,
+    ahead_kib: int = NORM_AHEAD_KIB,
 ) -> Tensor:
     """rms(x) · weight · (1 + scale[index]) + shift[index].
 
@@ -205,7 +205,7 @@ def residual_modulate(
     eps: float = EPS,
     *,
     warps: int | None = None,
-    ahead_kib: int = AHEAD_KIB,
+    ahead_kib: int = RESIDUAL_AHEAD_KIB,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """hidden = x + gate[index] · branch. With weight, scale and shift, also `rmsnorm_modulate` of it, unrounded.
 
@@ -231,7 +231,7 @@ def chain(
     eps: float = EPS,
     *,
     warps: int | None = None,
-    ahead_kib: int = AHEAD_KIB,
+    ahead_kib: int = triton_chain.AHEAD_KIB,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A block's three steps in one launch: a norm of x, a gated residual with its norm, and a second gated residual.
 

@@ -9,7 +9,6 @@ from runner.kernels.common.layouts import power_of_two
 from runner.kernels.common.triton_ptx import can_prefetch, prefetch, widen
 
 WIDEST = 32768
-AHEAD_KIB = 4096
 
 
 @triton.jit

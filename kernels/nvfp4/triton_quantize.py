@@ -101,7 +101,7 @@ def _quantize(
 
 
 def quantize(
-    x: Tensor, global_scale: Tensor, *, rows: int = 32, blocks: int = 8, warps: int = 4, ahead_kib: int = 4096
+    x: Tensor, global_scale: Tensor, *, rows: int = 16, blocks: int = 16, warps: int = 4, ahead_kib: int = 4096
 ) -> tuple[Tensor, Tensor]:
     """Quantise to NVFP4. An infinity saturates. A NaN gives its block the NaN scale and zero codes.
 

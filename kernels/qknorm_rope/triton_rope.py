@@ -73,8 +73,8 @@ def plan(
     sin: Tensor,
     eps: float,
     block_h: int | None = None,
-    passes: int = 2,
-    warps: int = 2,
+    passes: int = 4,
+    warps: int = 1,
 ) -> Run:
     """`qknorm_rope` for tensors laid out as these are."""
     if x.ndim != 4 or cos.ndim != 2 or cos.shape[1] % 2 or cos.shape[1] > x.shape[3]:
@@ -118,8 +118,8 @@ def qknorm_rope(
     eps: float = 1e-6,
     *,
     block_h: int | None = None,
-    passes: int = 2,
-    warps: int = 2,
+    passes: int = 4,
+    warps: int = 1,
 ) -> Tensor:
     """n = rms(x) · weight for each head; channels c and c + R/2 of n then rotate, for c below R/2.
 

@@ -9,7 +9,7 @@ from typing import Any
 from runner.plan.tuning import SMALL_SPACE, size_of
 from runner.tuning.journal import Fields, Knobs, name_of
 
-SUGGESTIONS = 4  # that Optuna may repeat itself in, before a config is drawn at random
+SUGGESTIONS = 2  # that Optuna may repeat itself in
 FAILED = 40.0  # the logarithm of a latency that no kernel has
 
 
@@ -19,6 +19,7 @@ class Search:
     def __init__(self, space: dict[str, list[Any]], seed: int) -> None:
         self.space, self.size = space, size_of(space)
         self._seen: set[str] = set()
+        self._timed: list[tuple[float, Knobs]] = []
         self._model = _Model(space, seed) if self.size > SMALL_SPACE else None
         self._random = random.Random(seed)
         self._in_order = (dict(zip(space, values, strict=True)) for values in itertools.product(*space.values()))
@@ -29,6 +30,9 @@ class Search:
     def _proposals(self) -> Iterator[Knobs]:
         if self._model:
             yield from (self._model.suggest() for _ in range(SUGGESTIONS))
+            # Optuna soon suggests its favourites again and again. Their neighbours are the next most promising.
+            for _, knobs in sorted(self._timed, key=lambda pair: pair[0]):
+                yield from self._model.neighbours(knobs)
             for _ in range(100):
                 yield {name: self._random.choice(values) for name, values in self.space.items()}
         while knobs := next(self._in_order, None):
@@ -46,6 +50,7 @@ class Search:
     def tell(self, knobs: Knobs, fields: Fields) -> None:
         if knobs in self:
             self._seen.add(name_of(knobs))
+            self._timed += [(fields["latency_us"], knobs)] if fields["status"] == "pass" else []
             if self._model:
                 self._model.learn(knobs, math.log(fields["latency_us"]) if fields["status"] == "pass" else FAILED)
 
@@ -73,6 +78,13 @@ class _Model:
         self._distributions = trial.distributions
         self._study.tell(trial, state=self._optuna.trial.TrialState.FAIL)  # its result, if any, comes through `learn`
         return knobs
+
+    def neighbours(self, knobs: Knobs) -> Iterator[Knobs]:
+        """With one knob changed: a number to the next in size, and any other value to any."""
+        for name, values in self._space.items():
+            place = values.index(knobs[name])
+            for value in values[max(place - 1, 0) : place + 2] if name in self._ordered else values:
+                yield knobs | {name: value}
 
     def learn(self, knobs: Knobs, value: float) -> None:
         places = {name: values.index(knobs[name]) for name, values in self._space.items()}
