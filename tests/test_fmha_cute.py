@@ -114,7 +114,10 @@ def dry(monkeypatch):
         yield calls
 
 
-@pytest.mark.parametrize(("shape", "blocks", "splits"), [("hd128", 128, 1), ("hd512_4k", 132, 1), ("decode", 128, 16)])
+@pytest.mark.parametrize(
+    ("shape", "blocks", "splits"),
+    [("hd128", 128, 1), ("hd512_4k", 132, 1), ("decode", 128, 16), ("decode_b32", 128, 1)],
+)
 def test_keys_are_split_only_to_fill_the_gpu(dry, shape, blocks, splits):
     (case,) = plan("kernel=fmha", f"shape={shape}", "backend=cute")
     attention(**fmha.inputs(**case.head["dims"], dtype=BF16, device="meta"))

@@ -24,7 +24,7 @@ from runner.kernels.common.plans import Run, planned
 from runner.kernels.common.sm90.tiling import ROWS
 from runner.kernels.fmha.checks import ARGUMENTS, TENSORS, Problem, check_problem, output_allocator, with_positive_scale
 from runner.kernels.fmha.cute import kernel
-from runner.kernels.fmha.cute.schedule import make_schedule
+from runner.kernels.fmha.cute.schedule import count_thread_blocks, make_schedule
 from runner.kernels.fmha.cute.tiling import Variant, choose
 
 KNOBS = ("p_path", "pv_width", "warpgroups", "block_n", "stages")
@@ -79,7 +79,7 @@ def _plan_launch(problem: Problem, splits: int | None, knobs: dict[str, Any]) ->
     sizes, has_counter = make_schedule(tiling, dims, problem.reach, processors, splits)
     if sizes.items >= (2**25 if tiling.is_packed else 2**30):  # the scheduler adds up 32 sequences' items
         raise NotImplementedError(f"the work would be cut into too many pieces ({sizes.items})")
-    blocks = tiling.cluster_size * min(sizes.items, processors // tiling.cluster_size)
+    blocks = count_thread_blocks(tiling, sizes.items, processors, has_counter)
     partial_rows = sizes.splits * rows if sizes.splits > 1 else 0
     new_scratch = devices.allocator((partial_rows * (value_dim + 2),), torch.float32, device) if partial_rows else None
     q_strides, k_strides, v_strides = map(tma_strides, problem[:3])

@@ -86,6 +86,13 @@ def make_schedule(
     return sizes, is_uneven and tiling.cluster_size == 1 and items > 2 * processors
 
 
+def count_thread_blocks(tiling: Variant, items: int, processors: int, has_counter: bool) -> int:
+    """Decoding reads memory a little faster if every round of items is full, which is worth a few idle SMs."""
+    most = min(items, processors // tiling.cluster_size)
+    even = math.ceil(items / math.ceil(items / most))
+    return tiling.cluster_size * (even if tiling.is_short and not has_counter and even > 0.95 * most else most)
+
+
 def _ceil(a: Int32, b: int) -> Int32:
     return divide(a + (b - 1), b)[0]
 
