@@ -120,7 +120,7 @@ def test_hard_rows_on_a_gpu(hopper, language, sk, topk):
         ("cuda", (1, 1500, 32768, 64, 128, 2048), BF16, "none", "distinct"),
         ("cuda", (2, 1101, 40003, 64, 128, 2048), FP8, "packed", "distinct"),
         ("cuda", (1, 6000, 9001, 64, 128, 2048), BF16, "causal", "crowded"),
-        ("cuda", (1, 1500, 32768, 64, 128, 2048), BF16, "none", "equal"),
+        ("cuda", (1, 1500, 32768, 64, 128, 2048), BF16, "causal", "equal"),
         ("cuda", (10, 130, 32768, 64, 128, 512), BF16, "causal", "few"),
         ("cuda", (16, 1, 32768, 64, 128, 2048), FP8, "none", "distinct"),
         ("cuda", (3, 2011, 7777, 4, 32, 100), torch.float16, "packed", "distinct"),
@@ -143,7 +143,7 @@ def test_on_a_gpu_it_is_the_topk_of_our_scores_within_its_memory(hopper, languag
 
 @pytest.mark.gpu
 def test_under_torch_compile_and_in_a_cuda_graph(hopper):
-    values = dsa_topk.inputs(1, 1100, 32768, 64, 128, 2048, BF16, hopper)
+    values = dsa_topk.inputs(1, 1100, 32768, 64, 128, 2048, BF16, hopper, "causal")
     expected, graph = ops.index_topk(**values), torch.cuda.CUDAGraph()
     assert torch.equal(torch.compile(ops.index_topk, fullgraph=True, backend="aot_eager")(**values), expected)
     with torch.cuda.graph(graph):
