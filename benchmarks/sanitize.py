@@ -14,7 +14,17 @@ import torch
 
 from runner import ops
 from runner.kernels.mamba3_mimo.checks import SCHEDULE
-from runner.references import dsa_index, fmha, mamba3_mimo, modulate, qknorm_rope, sparse_attention, vsa
+from runner.references import (
+    dsa_index,
+    dsa_topk,
+    fmha,
+    h3_layer,
+    mamba3_mimo,
+    modulate,
+    qknorm_rope,
+    sparse_attention,
+    vsa,
+)
 
 BF16, GPU = torch.bfloat16, torch.device("cuda")
 VIDEOS = [(2, [70, 9], 5, 6, 7, tile, 2, 48, BF16, GPU) for tile in (64, 256)]
@@ -78,7 +88,18 @@ def dsa() -> None:
         ops.index_scores(**dsa_index.inputs(2, 267, 333, heads, 48, dtype, GPU, ranges), language="cuda")
     values = dsa_index.inputs(2, 67, 141, 3, 48, BF16, GPU, "packed")
     values["q"].requires_grad_()
-    ops.index_scores(**values, language="triton").backward(torch.randn(2, 67, 141, device=GPU))
+    for language in ("cuda", "triton"):
+        ops.index_scores(**values, language=language).backward(torch.randn(2, 67, 141, device=GPU))
+        for keys in ("distinct", "equal"):
+            ops.index_topk(**dsa_topk.inputs(5, 1, 5003, 64, 48, 300, BF16, GPU, keys=keys), language=language)
+    ops.index_topk(**dsa_topk.inputs(1, 1101, 32771, 64, 128, 2048, BF16, GPU, "packed"))  # in chunks that overlap
+
+
+def block() -> None:
+    values = list(h3_layer.inputs(2, [70, 9], 5, 6, 7, 64, 208, 176, 4, 128, 96, 3, BF16, GPU).items())
+    inputs, weights = [x for _, x in values[:6]], dict(values[6:])
+    for linears in ("fp8", "nvfp4"):
+        ops.H3Layer(**weights, linears=linears)(*inputs)
 
 
 def fusions() -> None:
@@ -95,7 +116,9 @@ def fusions() -> None:
     ops.nvfp4_decode(*ops.nvfp4_quantize(torch.randn(10211, 208, dtype=BF16, device=GPU), torch.ones(1, device=GPU)))
 
 
-PARTS = {part.__name__: part for part in (dense_triton, dense_cute, dense_options, sparse, fp4, mamba, dsa, fusions)}
+PARTS = {
+    part.__name__: part for part in (dense_triton, dense_cute, dense_options, sparse, fp4, mamba, dsa, fusions, block)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Run our kernels, for compute-sanitizer to watch.")

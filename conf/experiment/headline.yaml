@@ -26,6 +26,7 @@ parts:
   many_head_index_scores: {kernel: dsa_index, shape: full, backend: cuda}
   index_gradients: {kernel: dsa_index, shape: prod, backend: cuda, mode: bwd}
   index_scores: {kernel: dsa_index, shape: prod, backend: cuda, baseline: [compile, native_matmul]}
+  index_topk: {kernel: dsa_topk, shape: [v32, v32_decode], backend: cuda}
   mamba: {kernel: mamba3_mimo, shape: [s2048_b16, s2048_h32, s2048], backend: tilelang}
   fusions:
     kernel: [rmsnorm_modulate, residual_modulate, swiglu, qknorm_rope]
@@ -37,5 +38,6 @@ parts:
   fp8: {kernel: fp8_linear, shape: 480p, backend: cublas}
   sparse: {kernel: [sparse_attention, vsa], shape: [480p, 768p], backend: cute}
   uncorrelated: {kernel: [sparse_attention, vsa], shape: 480p, recipe: gaussian, backend: cute}
+  block: {kernel: h3_layer, shape: 480p, kernel.linears: [bf16, fp8], backend: cute}
   fp4: {kernel: fp4_attention, shape: 480p, backend: triton, baseline: none}
   fp4_in_bf16: {kernel: fmha, shape: 480p, backend: cudnn}
