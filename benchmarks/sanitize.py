@@ -15,6 +15,7 @@ import torch
 from runner import ops
 from runner.kernels.mamba3_mimo.checks import SCHEDULE
 from runner.references import dsa_index, fmha, mamba3_mimo, modulate, qknorm_rope, sparse_attention, vsa
+from runner.references.mamba3_step import token_of
 
 BF16, GPU = torch.bfloat16, torch.device("cuda")
 VIDEOS = [(2, [70, 9], 5, 6, 7, tile, 2, 48, BF16, GPU) for tile in (64, 256)]
@@ -71,6 +72,15 @@ def fp4() -> None:
 def mamba() -> None:
     layer = mamba3_mimo.inputs(2, 141, 4, 2, 64, 36, 3, 4, GPU)
     ops.mamba3_mimo(**{name: x if name in SCHEDULE else x.to(BF16) for name, x in layer.items()})
+    drawn = mamba3_mimo.inputs(2, 41, 6, 2, 48, 72, 2, 4, GPU, packed=True)
+    borders = drawn.pop("cu_seqlens")
+    row: dict[str, Any] = {name: (x if name in SCHEDULE else x.to(BF16)).requires_grad_() for name, x in drawn.items()}
+    for language in ("cuda", "triton"):
+        y, state = ops.mamba3_mimo(**row, cu_seqlens=borders, return_state=True, language=language)
+        (y.sum() + state.h.sum()).backward()
+    with torch.no_grad():
+        token: dict[str, Any] = token_of(row, 0)
+        ops.mamba3_step(**token, state=[part[:1] for part in state])
 
 
 def dsa() -> None:

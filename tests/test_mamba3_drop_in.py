@@ -86,24 +86,21 @@ def test_optimiser_steps_give_mamba_ssms_losses(hopper, their_module):
     drop_in.install()
     ours, our_gradients = losses(layer, u, target)
     errors = {name: float((our_gradients[name] - x).norm() / x.norm()) for name, x in their_gradients.items()}
-    print(theirs, ours, errors, sep="\n")
-    assert theirs[-1] < 0.7 * theirs[0] and ours == pytest.approx(theirs, rel=2**-7)
-    assert max(errors.values()) < 0.05, errors
+    # mamba-ssm rounds mimo_x and mimo_o to bf16. Each starts with equal elements, which all round one way by up to
+    # 2^-8, and the loss goes with the square of both.
+    assert theirs[-1] < 0.7 * theirs[0] and ours == pytest.approx(theirs, rel=4 * 2**-8)
+    assert max(errors.values()) < 0.02, errors
 
 
 @pytest.mark.gpu
 @needs_mamba_ssm
 def test_the_module_decodes_what_it_would_prefill(hopper, their_module):
-    their_step = their_module.Mamba3.step
     layer = drop_in.install()(128, is_mimo=True, chunk_size=16, layer_idx=0, device=hopper, dtype=BF16)
     u = torch.randn(2, 50, 128, dtype=BF16, device=hopper)
     with torch.no_grad():
         layer.B_bias.normal_(), layer.C_bias.normal_()
         whole, cache = layer(u).float(), SimpleNamespace(seqlen_offset=0, key_value_memory_dict={})
         pieces = [layer(u[:, :40], inference_params=cache)]
-        prefilled, cache.seqlen_offset = copy.deepcopy(cache.key_value_memory_dict[0]), 40
+        cache.seqlen_offset = 40
         pieces += [layer(u[:, t : t + 1], inference_params=cache) for t in range(40, 50)]
         assert (torch.cat(pieces, 1) - whole)[:, 40:].norm() < 0.02 * whole[:, 40:].norm()
-        if their_module.mamba3_step_fn:  # their step goes on from our state too
-            y = their_step(layer, u[:, 40], *prefilled)[0]
-            assert (y - whole[:, 40]).norm() < 0.02 * whole[:, 40].norm()

@@ -26,7 +26,8 @@ parts:
   many_head_index_scores: {kernel: dsa_index, shape: full, backend: cuda}
   index_gradients: {kernel: dsa_index, shape: prod, backend: cuda, mode: bwd}
   index_scores: {kernel: dsa_index, shape: prod, backend: cuda, baseline: [compile, native_matmul]}
-  mamba: {kernel: mamba3_mimo, shape: [s2048_b16, s2048_h32, s2048], backend: tilelang}
+  mamba: {kernel: mamba3_mimo, shape: [s2048_b16, s2048_h32, s2048], backend: [cuda, tilelang]}
+  mamba_step: {kernel: mamba3_step, shape: b128_h64, backend: cuda}
   fusions:
     kernel: [rmsnorm_modulate, residual_modulate, swiglu, qknorm_rope]
     shape: [480p, 768p]
