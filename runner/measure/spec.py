@@ -72,9 +72,7 @@ class Backend:
     adapt_inputs: Callable[[Values], Values] | None = None
     adapt_outputs: Callable[[Any], Any] | None = None
     metrics: Callable[[Outputs, Values], Mapping[str, float]] | None = None  # also given the options and knobs
-    adapt_gradients: Callable[[Values], Values] | None = (
-        None  # undoes adapt_inputs, on gradients by their inputs' names
-    )
+    adapt_gradients: Callable[[Values], Values] | None = None  # undoes adapt_inputs; by the inputs' names
 
 
 @dataclass(frozen=True)
