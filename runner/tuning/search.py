@@ -35,8 +35,8 @@ class Search:
                 yield from self._model.neighbours(knobs)
             for _ in range(100):
                 yield {name: self._random.choice(values) for name, values in self.space.items()}
-        while knobs := next(self._in_order, None):
-            yield knobs
+        while config := next(self._in_order, None):  # `yield from` would close it once a config is taken
+            yield config
 
     def ask(self) -> Knobs | None:
         """None once the whole space has been given out."""
