@@ -41,9 +41,9 @@ def compile_for_hopper(function: Callable[..., Any], arguments: Sequence[Any]) -
         return Path(folder, "launch.o").read_bytes(), next(Path(folder).glob("*.ptx")).read_text()
 
 
-def load(function: Callable[..., Any], constants: Sequence[Any], examples: Sequence[Any], sources: Path) -> Any:
-    """`function` with its leading, constant arguments fixed. `sources` and sm90/ must hold all its code."""
-    folders = sources, Path(__file__).with_name("sm90")
+def load(function: Callable[..., Any], constants: Sequence[Any], examples: Sequence[Any], *sources: Path) -> Any:
+    """`function` with its leading, constant arguments fixed. The folders `sources` and sm90/ must hold all its code."""
+    folders = *sources, Path(__file__).with_name("sm90")
     shared = Path(__file__), Path(__file__).with_name("softmax_limits.py")
     paths = [*shared, *(path for folder in folders for path in sorted(folder.glob("*.py")))]
     texts = [path.read_bytes() for path in paths]

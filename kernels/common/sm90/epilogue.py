@@ -1,6 +1,7 @@
 """Writing an attention kernel's rows and their statistics straight from registers."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cutlass
@@ -18,7 +19,7 @@ class Results(NamedTuple):
     first: Int64  # lse, or row_max
     row_sum: Int64  # 0 for a normalised result
     partial: Int64  # fp32 [splits, rows, value_dim], not normalised
-    partial_statistics: Int64  # fp32 [splits, rows, 2]: row_max, not scaled, and row_sum
+    partial_statistics: Int64  # fp32 [splits, rows, 2]: row_max, not scaled, and row_sum. A backward reads them too
     rows: Int64
 
 
@@ -62,6 +63,13 @@ def has_column(column: Int32, tiling: Tiling) -> cutlass.Boolean | bool:
     return tiling.value_dim % tiling.pv_width == 0 or column < tiling.value_dim
 
 
+def runs_of(values: list[Float32], column: Int32, dtype: Any) -> Iterator[tuple[Int32, cute.Tensor]]:
+    """Lanes swap pairs of a row's columns until each has 16 bytes in a run. Gives each run's first column, and it."""
+    words = [pack_pair(low, high, dtype) for low, high in zip(values[0::2], values[1::2], strict=True)]
+    for start in range(0, len(words), 4):
+        yield column + 8 * start + cute.arch.lane_idx() % 4 * 8, vector_of(_transposed(words[start : start + 4]), Int32)
+
+
 def store_row(
     values: list[Float32],
     row: Int64,
@@ -71,11 +79,7 @@ def store_row(
     tiling: Tiling,
     dtype: Any,
 ) -> None:
-    """Lanes swap pairs of columns until each has 16 bytes in a run."""
-    words = [pack_pair(low, high, dtype) for low, high in zip(values[0::2], values[1::2], strict=True)]
-    for start in range(0, len(words), 4):
-        own = column + 8 * start + cute.arch.lane_idx() % 4 * 8
-        run = vector_of(_transposed(words[start : start + 4]), Int32)
+    for own, run in runs_of(values, column, dtype):
         store_if(
             at(results.out, Int32, row * (tiling.value_dim // 2) + (own >> 1), 4), run, wanted & has_column(own, tiling)
         )

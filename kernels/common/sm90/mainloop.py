@@ -3,11 +3,11 @@
 from typing import Generic, TypeVar
 
 from cutlass import Float32, Int32, cute
-from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
-from cutlass.utils import hopper_helpers
+from cutlass.cute.nvgpu import warp
 
 from runner.kernels.common.sm90 import cluster, softmax
 from runner.kernels.common.sm90.buffers import Buffers
+from runner.kernels.common.sm90.multiply import issue, product_of
 from runner.kernels.common.sm90.primitives import divide, pack_pair
 from runner.kernels.common.sm90.tiling import ROWS, Tiling
 
@@ -22,9 +22,8 @@ class Mainloop(Generic[AnyTiling]):
         thread, self.dtype = cute.arch.thread_idx()[0], buffers.q.tiles.element_type
         self.thread, self.number = thread % 128, cute.arch.make_warp_uniform(thread // 128) - 1
 
-        sources = {"shared": warpgroup.OperandSource.SMEM, "registers": warpgroup.OperandSource.RMEM}
-        self.qk = self._tiled_mma(tiling.block_n, OperandMajorMode.K, sources[tiling.q_path])
-        self.pv = self._tiled_mma(tiling.columns, OperandMajorMode.MN, sources[tiling.p_path])
+        self.qk = product_of(self.dtype, tiling.block_n, tiling.q_path)
+        self.pv = product_of(self.dtype, tiling.columns, tiling.p_path, transposed="b")
         qk, pv = self.qk.get_slice(0), self.pv.get_slice(0)
         if tiling.q_path == "shared":
             self.q = qk.make_fragment_A(qk.partition_A(buffers.q.tiles))
@@ -43,19 +42,6 @@ class Mainloop(Generic[AnyTiling]):
     def _weights(self, shape: cute.Shape) -> cute.Tensor:
         return cute.make_tensor(cute.recast_ptr(self.pairs.iterator, dtype=self.dtype), shape)
 
-    def _tiled_mma(self, width: int, major: OperandMajorMode, source: warpgroup.OperandSource) -> cute.TiledMma:
-        return hopper_helpers.make_trivial_tiled_mma(
-            self.dtype, self.dtype, OperandMajorMode.K, major, Float32, (1, 1, 1), (ROWS, width), source
-        )
-
-    def _issue(self, product: cute.TiledMma, acc: cute.Tensor, a: cute.Tensor, b: cute.Tensor, adds: bool) -> None:
-        atom = cute.make_mma_atom(product.op)
-        warpgroup.fence()
-        for depth in range(cute.size(a, mode=[2])):
-            atom.set(warpgroup.Field.ACCUMULATE, adds or depth > 0)
-            cute.gemm(atom, acc, a[None, None, depth], b[None, None, depth], acc)
-        warpgroup.commit_group()
-
     def load_q_fragment(self, turn: Int32) -> None:
         """Into registers, which frees their buffer for the next item's."""
         atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(num_matrices=4), self.dtype)
@@ -70,12 +56,12 @@ class Mainloop(Generic[AnyTiling]):
         if self.tiling.q_path == "shared":
             q = q[None, None, None, self.buffers.q.slot(turn) * self.tiling.units + self.number]
         scores = cute.make_rmem_tensor(self.qk.partition_shape_C((ROWS, self.tiling.block_n)), Float32)
-        self._issue(self.qk, scores, q, self.k[None, None, None, self.buffers.k.slot(count)], False)
+        issue(self.qk, scores, q, self.k[None, None, None, self.buffers.k.slot(count)], False)
         return scores
 
     def issue_pv(self, count: Int32) -> None:
         self.buffers.v.consumer_wait(count)
-        self._issue(self.pv, self.acc, self.p, self.v[None, None, None, self.buffers.v.slot(count)], True)
+        issue(self.pv, self.acc, self.p, self.v[None, None, None, self.buffers.v.slot(count)], True)
 
     def finish_qk(self, scores: cute.Tensor, count: Int32) -> None:
         """Once their multiply has ended."""

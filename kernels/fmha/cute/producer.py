@@ -1,34 +1,25 @@
-"""The two warps that have TMA bring each tile into shared memory. What lies outside a tensor arrives as zeros.
+"""The two warps that have TMA bring each tile into shared memory.
 
-What lies past the end of a sequence, but inside the tensor, may be NaN. The mask hides such keys, but a weight of 0
-would not hide such values, so the warp that loads them overwrites them with zeros.
+The mask hides keys past the end of a sequence, so only values need the zeros of sm90/loading.py.
 """
 
 from typing import Any
 
 import cutlass
-from cutlass import Int32, Int64, cute
-from cutlass.cute.nvgpu import cpasync
+from cutlass import Int32, cute
 
 from runner.kernels.common.sm90.buffers import Buffers, layouts
 from runner.kernels.common.sm90.cluster import cluster_rank
+from runner.kernels.common.sm90.loading import CHANNELS, box_in, copy, rows_of, source_of, zero_rows
 from runner.kernels.common.sm90.pipeline import Pipeline
-from runner.kernels.common.sm90.primitives import Operand, Source, at, divide, emit
+from runner.kernels.common.sm90.primitives import Operand, Source, at, divide
 from runner.kernels.fmha.cute import scheduler
 from runner.kernels.fmha.cute.schedule import Sizes, WorkTile, tile_at
 from runner.kernels.fmha.cute.scheduler import Queue
 from runner.kernels.fmha.cute.sequences import Indices
 from runner.kernels.fmha.cute.tiling import Variant
 
-CHANNELS = 64  # of one copy of keys or values, which is the width of the swizzle
 FIRST_QUERIES = 7  # a named barrier, after those of the main loop
-EVICT_FIRST = 0x12F0000000000000  # L2's policy for what is read only once
-
-
-def _source(address: Int64, shape: Any, stride: Any, tile: cute.ComposedLayout, box: Any, dtype: Any) -> Source:
-    start = cute.make_ptr(dtype, address, cute.AddressSpace.gmem, assumed_align=16)
-    tensor = cute.make_tensor(start, cute.make_layout(shape, stride=stride))
-    return Source(*cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), tensor, tile, box))
 
 
 def _query_box(tiling: Variant) -> Any:
@@ -43,20 +34,11 @@ def describe(
     q_tiles, k_tiles, *_ = layouts(tiling, dtype)
     shape: tuple[Any, ...] = (sizes.group, sizes.q_len), tiling.head_dim, sizes.kv_heads, sizes.batch
     stride: tuple[Any, ...] = (q.head_stride, q.row_stride), 1, q.head_stride * sizes.group, q.batch_stride
-    sources = [_source(q.address, shape, stride, cute.slice_(q_tiles, (None, None, 0)), _query_box(tiling), dtype)]
-    box = tiling.box_keys, CHANNELS
-    tile = cute.make_composed_layout(k_tiles.inner, 0, cute.make_layout(box, stride=(CHANNELS, 1)))
+    sources = [source_of(q.address, shape, stride, cute.slice_(q_tiles, (None, None, 0)), _query_box(tiling), dtype)]
     rows, outer = (Int32(tiling.page_size), indices.count) if tiling.page_size else (sizes.kv_len, sizes.batch)
     for x, channels in ((k, tiling.head_dim), (v, tiling.value_dim)):
-        shape, stride = (rows, channels, sizes.kv_heads, outer), (x.row_stride, 1, x.head_stride, x.batch_stride)
-        sources.append(_source(x.address, shape, stride, tile, box, dtype))
+        sources.append(rows_of(x, (rows, channels, sizes.kv_heads, outer), tiling.box_keys, k_tiles.inner, dtype))
     return sources
-
-
-def _copy(source: Source, tile: cute.Tensor, target: cute.Tensor, barrier: cute.Pointer, is_read_once: bool) -> None:
-    target, tile = cpasync.tma_partition(source.atom, 0, cute.make_layout(1), target, cute.group_modes(tile, 0, 2))
-    policy = {"cache_policy": Int64(EVICT_FIRST)} if is_read_once else {}
-    cute.copy(source.atom, tile, target, tma_bar_ptr=barrier, **policy)
 
 
 def _load_queries(
@@ -68,7 +50,7 @@ def _load_queries(
     for number in range(tiling.units):
         corner = divide(item.unit + number, sizes.packs)[::-1], cluster_rank(tiling)
         target = cute.group_modes(pipeline.tiles[None, None, pipeline.slot(turn) * tiling.units + number], 0, 2)
-        _copy(source, cute.local_tile(sequence, _query_box(tiling), corner), target, barrier, is_read_once=True)
+        copy(source, cute.local_tile(sequence, _query_box(tiling), corner), target, barrier, is_read_once=True)
 
 
 class Stream:
@@ -94,11 +76,10 @@ def _copy_box(
     rows = cute.domain_offset((row, 0), stream.source.tensor[None, None, item.kv_head, batch_or_page])
     first = cluster_rank(tiling) + (0 if stream.is_keys or tiling.slices == 1 else item.slice * tiling.cluster_size)
     for part in range(stream.parts):
-        place, size = (stream.pipeline.slot(count) * stream.parts + part) * boxes + box, cute.size(shape)
-        start = stream.pipeline.tiles.iterator + cute.assume(place * size, size & -size)
-        target = cute.make_tensor(start, cute.make_layout((shape,), stride=((CHANNELS, 1),)))
+        place = (stream.pipeline.slot(count) * stream.parts + part) * boxes + box
+        target = box_in(stream.pipeline, place, tiling.box_keys)
         tile = cute.local_tile(rows, shape, (0, first * stream.parts + part))
-        _copy(stream.source, tile, target, barrier, is_read_once=tiling.is_short)
+        copy(stream.source, tile, target, barrier, is_read_once=tiling.is_short)
 
 
 @cute.jit
@@ -128,19 +109,6 @@ def _copy_tile(
 
 
 @cute.jit
-def _zero_rows(stream: cutlass.Constexpr, count: Int32, first: Int32) -> None:
-    """From that row of the slot to its last. The swizzle stays within a row, which is eight pieces of 16 bytes."""
-    pieces, zero = 8 * stream.tiling.block_n, Int32(0)
-    offset = Pipeline.slot(stream.pipeline, count) * stream.parts * pieces * 16
-    slot = Int32(stream.pipeline.tiles.iterator.toint()) + offset
-    for piece in cutlass.range(8 * first + cute.arch.lane_idx(), pieces, 32, unroll=1):
-        for part in cutlass.range_constexpr(stream.parts):
-            emit("st.shared.v4.b32 [$0], {$1, $1, $1, $1};", "r,r", slot + (part * pieces + piece) * 16, zero)
-    cute.arch.fence_view_async_shared()
-    cute.arch.sync_warp()
-
-
-@cute.jit
 def _load_ragged_values(
     stream: cutlass.Constexpr, landing: Pipeline, landed: Int32, item: WorkTile, count: Int32, key: Int32, pages: Int32
 ) -> Int32:
@@ -153,7 +121,7 @@ def _load_ragged_values(
         Pipeline.wait_empty(values, count)
         _copy_tile(stream, item, count, key, pages, Pipeline.expect_slot(values, landing.barriers.iterator))
         Pipeline.consumer_wait(landing, landed)
-        _zero_rows(stream, count, cutlass.max(item.kv_len - key, 0))
+        zero_rows(values, count, cutlass.max(item.kv_len - key, 0), tiling.block_n, stream.parts)
         with cute.arch.elect_one():
             Pipeline.producer_commit(values, count)
     else:

@@ -28,6 +28,12 @@ def _partial_row(
         store_if(at(results.partial, Float32, row * tiling.value_dim + own, 2), two, wanted & has_column(own, tiling))
 
 
+def _store_statistics(
+    row_max: Float32, row_sum: Float32, row: Int64, wanted: cutlass.Boolean, results: Results
+) -> None:
+    store_if(at(results.partial_statistics, Float32, 2 * row, 2), vector_of([row_max, row_sum], Float32), wanted)
+
+
 @cute.jit
 def store(
     mainloop: Mainloop,
@@ -51,11 +57,11 @@ def store(
         if sizes.splits == 1:
             factor = store_stats(row_max, row_sum, mainloop.scale, row, results, leads)
             store_row([x * factor for x in values], row, column, exists, results, tiling, mainloop.dtype)
+            if cutlass.const_expr(tiling.keeps_statistics):
+                _store_statistics(row_max, row_sum, row, leads, results)
         else:
             place = results.rows * item.split + row
-            store_if(
-                at(results.partial_statistics, Float32, 2 * place, 2), vector_of([row_max, row_sum], Float32), leads
-            )
+            _store_statistics(row_max, row_sum, place, leads, results)
             _partial_row(values, place, column, exists, results, tiling)
 
 

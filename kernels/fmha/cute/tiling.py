@@ -21,6 +21,7 @@ class Variant(Tiling):
     is_packed: bool = False
     page_size: int = 0  # of a paged cache
     is_short: bool = False  # whether one unit holds all the queries of a KV head, so that each key is read once
+    keeps_statistics: bool = False  # for a backward
 
     @property
     def box_keys(self) -> int:
