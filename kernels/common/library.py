@@ -15,6 +15,7 @@ from runner.kernels.common.plans import Run, planned
 LIBRARY = torch.library.Library("runner", "FRAGMENT")
 HOPPER_ONLY = ("cute", "cuda", "tilelang")
 LANGUAGE = "str? language=None"
+WITHOUT_GRADIENTS = "call it under torch.no_grad(), or detach its inputs"
 PLAIN_TYPES: dict[str, tuple[type, ...]] = {kind.__name__: (kind,) for kind in (bool, int, float, str)}
 PLAIN_TYPES["Tensor"] = Tensor, torch.nn.Parameter
 PLAIN_TYPES |= {f"Optional[{name}]": (*kinds, type(None)) for name, kinds in PLAIN_TYPES.items()}
@@ -43,7 +44,7 @@ def without_plan(name: str, tensors: int) -> Plan:
 
 def _refuse_gradients(name: str, arguments: tuple[Any, ...]) -> None:
     if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments):
-        raise NotImplementedError(f"{name} has no backward; call it under torch.no_grad(), or detach its inputs")
+        raise NotImplementedError(f"{name} has no backward; {WITHOUT_GRADIENTS}")
 
 
 def first_that_takes(name: str, plans: dict[str, Plan], language: str | None, *arguments: Any) -> Run:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from runner.kernels.common.devices import allocator
+from runner.kernels.common.library import WITHOUT_GRADIENTS
 from runner.kernels.common.plans import Run
 
 
@@ -120,6 +121,21 @@ def check_problem(problem: Problem) -> None:
         raise NotImplementedError("takes up to 2^30 queries and keys together")
 
 
+def check_differentiable(problem: Problem) -> None:
+    """Refuses, in the forward, what the backward does not cover."""
+    q, k, v = (x.detach() for x in problem[:3])
+    check_problem(problem._replace(q=q, k=k, v=v))
+    for is_missing, what in (
+        (problem.page_table is not None, "a paged cache"),
+        (not problem.normalize, "normalize=False"),
+        (q.dtype == torch.float32, "fp32"),
+        (any(x.shape[3] > 256 or x.shape[3] % 8 for x in (q, v)), "head dims above 256, or not multiples of 8"),
+        (q.shape[2] + k.shape[2] > 2**29, "more than 2^29 queries and keys together"),
+    ):
+        if is_missing:
+            raise NotImplementedError(f"attention has no backward for {what}; {WITHOUT_GRADIENTS}")
+
+
 def with_positive_scale(problem: Problem, plan: Run) -> Run:
     """The kernels find a row's largest score before they scale it. So a scale's sign, or its 0, goes into q."""
     assert problem.scale is not None
@@ -128,9 +144,14 @@ def with_positive_scale(problem: Problem, plan: Run) -> Run:
     return lambda q, *rest: run(q * sign, *rest)
 
 
-def output_allocator(q: Tensor, shape: tuple[int, ...], normalize: bool) -> Callable[[], tuple[Tensor, ...]]:
+def output_allocator(
+    q: Tensor, shape: tuple[int, ...], normalize: bool, keeps_statistics: bool = False
+) -> Callable[[], tuple[Tensor, ...]]:
     """`new_outputs` for a plan, which runs on q's device."""
     out, row = allocator(shape, q.dtype, q.device), allocator(shape[:-1], torch.float32, q.device)
+    if keeps_statistics:
+        statistics = allocator((*shape[:-1], 2), torch.float32, q.device)
+        return lambda: (out(), row(), statistics())
     return (lambda: (out(), row())) if normalize else lambda: (out(), row(), row())
 
 
@@ -138,3 +159,9 @@ def new_outputs(q: Tensor, shape: tuple[int, ...], normalize: bool) -> tuple[Ten
     """An empty `out` of that shape, and lse or else row_max and row_sum."""
     out, first = q.new_empty(shape), q.new_empty(shape[:-1], dtype=torch.float32)
     return (out, first) if normalize else (out, first, torch.empty_like(first))
+
+
+def new_gradient(x: Tensor) -> Tensor:
+    """Empty, with x's outer axes in their order in memory, which spares a copy to the backward of a transpose."""
+    outer = sorted(range(3), key=lambda axis: -x.stride(axis))
+    return torch.empty_permuted(x.shape, [*outer, 3], dtype=x.dtype, device=x.device)

@@ -9,6 +9,7 @@ from torch import Tensor
 from runner.kernels.common.library import LANGUAGE, define_choice, imported, plan_in, without_plan
 from runner.kernels.common.plans import Run
 from runner.kernels.dsa_index import scores
+from runner.kernels.fmha import training
 from runner.kernels.fmha.checks import TENSORS, Problem, new_outputs
 from runner.references.video_tiles import Layout
 
@@ -79,6 +80,7 @@ def attention(
     """softmax(scale · q·kᵀ) · v, for multi-head, grouped-query and multi-query attention.
 
     Query i's own key is i + S − T, where T and S are the lengths of its sequence. So the last query's is the last key.
+    In 'cute' both results have a backward, for head dims up to 256, unless the cache is paged or `normalize` is off.
 
     Args:
         q: [B,H,T,D], bf16, fp16 or fp32, with any strides. D and Dv are at most 512.
@@ -100,6 +102,8 @@ def attention(
         fp32 [B,H,T], in natural logarithms. A row with no keys has out = 0 and lse = −∞.
     """
     indices = cu_seqlens_q, cu_seqlens_k, kv_starts, kv_lens, page_table
+    if language in (None, "cute") and training.needs_gradient(q, k, v):
+        return training.attention(Problem(q, k, v, *indices, causal, normalize, scale, window, softcap))
     return tuple(_attention(q, k, v, causal, normalize, language, scale, window, softcap, *indices))
 
 

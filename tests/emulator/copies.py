@@ -44,6 +44,18 @@ class TensorMap:
         return there, inside, swizzled(target + self.strides[0] * np.arange(math.prod(self.box)), self.swizzle)
 
 
+def _land_later(warp, signal, places, data):
+    block = warp.block
+    block.shared.data[places], block.shared.unfenced[places] = POISON, False
+
+    def land():
+        block.shared.data[places] = data
+        return data.size
+
+    barrier_at(block, warp.first(signal(warp))).copies.append(land)
+    block.events += 1
+
+
 @decodes("cp.async.bulk.tensor")
 def tensor_copy(instruction):
     is_load = instruction.words[5].startswith("shared")
@@ -68,14 +80,35 @@ def tensor_copy(instruction):
             return
         data = np.zeros(places.shape, np.uint8)
         data[inside] = region.read(there[inside], size)
-        block.shared.data[places], block.shared.unfenced[places] = POISON, False
+        _land_later(warp, signal, places, data)
 
-        def land():
-            block.shared.data[places] = data
-            return data.size
+    return action
 
-        barrier_at(warp.block, warp.first(signal(warp))).copies.append(land)
-        block.events += 1
+
+def _run_of(region, start, size):
+    return region.places(start + np.arange(0, size, 16), 16).ravel()
+
+
+@decodes("cp.async.bulk", "cp.reduce.async.bulk")
+def bulk_copy(instruction):
+    """A run of bytes into shared memory, or a run of fp32 from there, added to global memory."""
+    is_load = "reduce" not in instruction.words
+    assert instruction.words[3].startswith("shared") if is_load else instruction.words[-2:] == ["add", "f32"]
+    target, source, *signal = (address(instruction, x) for x in instruction.operands if x.startswith("["))
+    size = reader(instruction, instruction.operands[2], "u32")
+
+    def action(warp):
+        if warp.mask.sum() > 1:
+            raise Fault("several lanes start the same bulk copy")
+        block, count = warp.block, warp.first(size(warp))
+        here, there = (warp.first(x(warp)) for x in ((target, source) if is_load else (source, target)))
+        region = block.memory.region(there)
+        here, there = _run_of(block.shared, here, count), _run_of(region, there, count)
+        if is_load:
+            return _land_later(warp, signal[0], here, region.data[there])
+        data, unchanged = block.shared.lend(here)
+        region.data[there] = (region.data[there].view(np.float32) + data.view(np.float32)).view(np.uint8)
+        return queue(warp, "bulk").open.append(unchanged)
 
     return action
 

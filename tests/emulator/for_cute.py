@@ -15,7 +15,6 @@ from unittest import mock
 
 import torch
 import tvm_ffi
-from torch.overrides import TorchFunctionMode
 
 from emulator import TensorMap, launch
 from emulator.launchers import as_hopper
@@ -63,17 +62,15 @@ def _link(code, ptx):
         return ctypes.CDLL(f"{folder}/launch.so"), ptx
 
 
-class Launches(TorchFunctionMode):
+class Launches:
     """The host code is given bare addresses. A kernel may touch each tensor whose address has been asked for."""
 
     def __init__(self):
-        super().__init__()
         self.tensors, self.seen, self.loads = [], [], 0
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.Tensor.data_ptr:
-            self.tensors.append(args[0])
-        return function(*args, **kwargs or {})
+    def data_ptr(self, tensor):
+        self.tensors.append(tensor)
+        return torch._C.TensorBase.data_ptr(tensor)
 
     def load(self, function, constants, examples, *sources):
         if (key := (function, *constants)) not in LINKED:
@@ -106,13 +103,16 @@ class Launches(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def cute_launches(module, processors=4):
-    """For a module that keeps what it loads in `_compiled`."""
+def cute_launches(*modules, processors=4):
+    """For modules that keep what they load in `_compiled`."""
+    launches = Launches()
     with (
-        Launches() as launches,
+        mock.patch.object(torch.Tensor, "data_ptr", lambda tensor: launches.data_ptr(tensor)),
         as_hopper(processors),
         mock.patch.object(cute_tools, "load", launches.load),
-        mock.patch.object(module, "_compiled", functools.cache(module._compiled.__wrapped__)),
         mock.patch("torch.cuda.current_stream", return_value=SimpleNamespace(cuda_stream=STREAM)),
+        contextlib.ExitStack() as patches,
     ):
+        for module in modules:
+            patches.enter_context(mock.patch.object(module, "_compiled", functools.cache(module._compiled.__wrapped__)))
         yield launches

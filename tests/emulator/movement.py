@@ -97,6 +97,20 @@ def atomic_add(instruction):
     return action
 
 
+@decodes("red.global.add.v4")
+def add_vectors(instruction):
+    assert instruction.words[-1] == "f32", instruction.text
+    reads = [reader(instruction, x, "f32") for x in elements(instruction.operands[1])]
+    where = address(instruction, instruction.operands[0])
+
+    def action(warp):
+        region, addresses = locate(warp, "global", where(warp))
+        values = np.stack([read(warp) for read in reads], 1)[warp.mask]
+        np.add.at(region.data.view(np.float32), region.places(addresses, 16)[:, ::4] // 4, values)
+
+    return action
+
+
 @decodes("shfl", collective=True)
 def shuffle(instruction):
     mode = instruction.words[2]

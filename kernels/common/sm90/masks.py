@@ -22,5 +22,9 @@ class Mask(NamedTuple):
         """One past the last."""
         return self._clamped(token + self.ahead)
 
+    def transposed(self) -> "Mask":
+        """With the keys as its queries: which queries see each key."""
+        return Mask(self.kv_len, self.q_len, self.ahead - 1, self.behind + 1)
+
     def _clamped(self, token: Int32) -> Int32:
         return cutlass.max(cutlass.min(token - self.q_len, 0) + self.kv_len, 0)

@@ -22,12 +22,13 @@ from runner.kernels.common.layouts import (
 )
 from runner.kernels.common.plans import Run, planned
 from runner.kernels.common.sm90.tiling import ROWS
+from runner.kernels.fmha import training
 from runner.kernels.fmha.checks import ARGUMENTS, TENSORS, Problem, check_problem, output_allocator, with_positive_scale
 from runner.kernels.fmha.cute import kernel
 from runner.kernels.fmha.cute.schedule import count_thread_blocks, make_schedule
 from runner.kernels.fmha.cute.tiling import Variant, choose
 
-KNOBS = ("p_path", "pv_width", "warpgroups", "block_n", "stages")
+KNOBS = ("p_path", "pv_width", "warpgroups", "block_n", "stages", "keeps_statistics")
 
 
 @functools.cache
@@ -97,6 +98,8 @@ def _plan_launch(problem: Problem, splits: int | None, knobs: dict[str, Any]) ->
             zeros = q.new_zeros(2, dtype=torch.int32)
             counter = zeros.data_ptr()
         row_sum = outputs[2].data_ptr() if len(outputs) > 2 else 0
+        if tiling.keeps_statistics:  # they are the third output
+            statistics, row_sum = row_sum, 0
         compiled(
             (q.data_ptr(), *q_strides),
             (k.data_ptr(), *k_strides),
@@ -146,7 +149,7 @@ def _plan(problem: Problem, per_head: bool = False, splits: int | None = None, *
         launch = _head_by_head(_plan_launch(problem._replace(q=q[:1, :1], k=k[:1, :1], v=v[:1, :1]), splits, knobs))
     else:
         launch = _plan_launch(problem, splits, knobs)
-    allocate = output_allocator(q, (*q.shape[:3], v.shape[3]), problem.normalize)
+    allocate = output_allocator(q, (*q.shape[:3], v.shape[3]), problem.normalize, knobs.get("keeps_statistics", False))
 
     def run(*tensors: Any) -> tuple[Tensor, ...]:
         outputs = allocate()
@@ -159,6 +162,12 @@ def _plan(problem: Problem, per_head: bool = False, splits: int | None = None, *
 def plan(*arguments: Any) -> Run:
     """`attention` for tensors laid out as these are: a Problem's fields, then per_head, splits and the KNOBS."""
     return _plan(Problem(*arguments[:ARGUMENTS]), *arguments[ARGUMENTS:])
+
+
+def plan_training(problem: Problem) -> Run:
+    """Its third output is each row's maximum and sum, for the backward. So the keys are never split."""
+    q, k, v = (x.detach() for x in problem[:3])
+    return _plan(problem._replace(q=q, k=k, v=v), False, 1, *[None] * (len(KNOBS) - 1), True)
 
 
 _attention = planned(plan)
@@ -179,6 +188,7 @@ def attention(
     kv_starts: Tensor | None = None,
     kv_lens: Tensor | None = None,
     page_table: Tensor | None = None,
+    deterministic: bool = False,
     per_head: bool = False,
     splits: int | None = None,
     p_path: str | None = None,
@@ -186,13 +196,21 @@ def attention(
     warpgroups: int | None = None,
     block_n: int | None = None,
     stages: int | None = None,
+    block_m: int | None = None,
+    dq_path: str | None = None,
+    head_splits: int | None = None,
 ) -> tuple[Tensor, ...]:
     """Attention on Hopper, on the current stream. `runner.ops.attention` describes the arguments and the results, and
-    docs/fmha.md the knobs, which start at `per_head`.
+    docs/fmha.md the knobs, which start at `per_head`. The last three are the backward's.
 
     It takes bf16 and fp16. D and Dv are multiples of 8, up to 512, and a page's size is a multiple of 8. An input that
     TMA cannot read is copied first.
     """
     tensors = q, k, v, cu_seqlens_q, cu_seqlens_k, kv_starts, kv_lens, page_table
     knobs = per_head, splits, p_path, pv_width, warpgroups, block_n, stages
+    if training.needs_gradient(q, k, v):
+        if per_head or any(x is not None for x in knobs[1:]):
+            raise NotImplementedError("with gradients, the only knobs are block_m, dq_path and head_splits")
+        problem = Problem(*tensors, causal, normalize, scale, window, softcap)
+        return training.attention(problem, deterministic, block_m, dq_path, head_splits)
     return _attention(tensors, causal, normalize, scale, window, softcap, *knobs)

@@ -34,7 +34,7 @@ def _padded(size: int) -> int:
     return -(-size // step) * step
 
 
-def _check(name: str, value: object, allowed: range | tuple[object, ...]) -> None:
+def check_knob(name: str, value: object, allowed: range | tuple[object, ...]) -> None:
     if value is not None and (value not in allowed or isinstance(value, bool | float)):
         listed = f"{allowed[0]} to {allowed[-1]}" if isinstance(allowed, range) else " or ".join(map(str, allowed))
         step = f", in steps of {allowed.step}" if isinstance(allowed, range) and allowed.step > 1 else ""
@@ -55,11 +55,11 @@ def choose(
     **options: Any,
 ) -> Variant:
     """The largest tile that fits beside the knobs given. `is_short`: one unit holds all the queries of a key head."""
-    _check("p_path", p_path, P_PATHS)
-    _check("pv_width", pv_width, (64, 128, 192, 256, 384, 512))
-    _check("warpgroups", warpgroups, range(1, 4))
-    _check("block_n", block_n, range(16, 257, 16))
-    _check("stages", stages, range(1, 9))
+    check_knob("p_path", p_path, P_PATHS)
+    check_knob("pv_width", pv_width, (64, 128, 192, 256, 384, 512))
+    check_knob("warpgroups", warpgroups, range(1, 4))
+    check_knob("block_n", block_n, range(16, 257, 16))
+    check_knob("stages", stages, range(1, 9))
     width = min(pv_width or 512, _padded(value_dim))
     usual = 1 if is_short else 3 if max(head_dim, width) <= 64 else 2
     pack = power_of_two(group) if is_short else math.gcd(group, ROWS)
