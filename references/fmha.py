@@ -70,8 +70,12 @@ def reference(
     kv_lens: Tensor | None = None,
     page_table: Tensor | None = None,
     in_pieces: bool = True,
+    deterministic: bool = False,
 ) -> dict[str, Tensor]:
-    """The plain formula, a sequence and a block of its query rows at a time, so that long sequences fit."""
+    """The plain formula, a sequence and a block of its query rows at a time, so that long sequences fit.
+
+    It is deterministic whether or not that is asked for.
+    """
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Tensor]:
         q_len, kv_len = max(q.shape[2], 1), k.shape[2]

@@ -15,6 +15,7 @@ options:
   value_dim: null
   lengths: equal  # equal, mixed, padded, packed
   page_size: null
+  deterministic: false  # whether the backward must give the same bits on every run
 optional_outputs: [lse]
 axes: [batch, head, row, column]
 
@@ -83,7 +84,9 @@ backends:
     space: {block_m: [64, 128, 256], block_n: [32, 64, 128], warps: [4, 8, 16], stages: [1, 2, 3, 4]}
   cute:
     _target_: runner.kernels.fmha.cute.forward.attention
-    knobs: {p_path: null, pv_width: null, per_head: null, splits: null, warpgroups: null, block_n: null, stages: null}
+    knobs:
+      {p_path: null, pv_width: null, per_head: null, splits: null, warpgroups: null, block_n: null, stages: null,
+       block_m: null, dq_path: null, head_splits: null}
   eager: runner.references.fmha.attention
   cudnn: runner.kernels.fmha.sdpa.cudnn
   flash: runner.kernels.fmha.sdpa.flash

@@ -21,6 +21,7 @@ def attention(
     cu_seqlens_k: Tensor | None = None,
     kv_lens: Tensor | None = None,
     page_table: Tensor | None = None,
+    deterministic: bool = False,
 ) -> tuple[Tensor, Tensor] | Callable[..., tuple[Tensor, Tensor]]:
     """For packed sequences it is a set-up function, since FlashAttention wants the longest length on the host."""
     if any(x.shape[-1] > 256 or x.shape[-1] % 8 for x in (q, v)):
@@ -30,6 +31,8 @@ def attention(
     if any(x is not None and x.stride(-1) != 1 for x in (cu_seqlens_q, cu_seqlens_k, kv_lens, page_table)):
         raise NotImplementedError("flash-attn-4 takes contiguous offsets")
     options: dict[str, Any] = {"causal": causal, "softmax_scale": scale, "softcap": softcap or 0.0, "return_lse": True}
+    if deterministic:
+        options["deterministic"] = True
     if window:
         options["window_size"] = window - 1, 0 if causal else window - 1
     if cu_seqlens_q is not None and cu_seqlens_k is not None:

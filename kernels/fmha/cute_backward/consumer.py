@@ -98,9 +98,9 @@ def _step(
     if not sums_dv:
         second.consumer_release(step)
     state.find_ds(step, scores, dp)
-    shares = dq.issue(step - 1) if dq and before else []
-    if dq:
+    if dq:  # first, or ptxas puts dS off until the share's registers are taken too
         dq.publish(step, state.ds)
+    shares = dq.issue(step - 1) if dq and before else []
     products.issue_sum(0, step, state.ds)
     state.release_statistics(step)
     warpgroup.wait_group(1)

@@ -12,7 +12,7 @@ from runner.kernels.fmha.cute.tiling import check_knob
 WARPGROUPS = 2  # that compute; one more loads
 HELD = WARPGROUPS * ROWS
 REGISTERS, LOADING_REGISTERS = 240, 24
-SPARE_REGISTERS, BARRIER_BYTES = 24, 256
+SPARE_REGISTERS, BARRIER_BYTES = 32, 256
 DQ_PATHS = ("shared", "registers")
 
 
@@ -73,7 +73,7 @@ class Pass:
     def fits(self) -> bool:
         sums = (self.widths[0] * self.needs_ds + self.widths[1] * self.sums_dv) // 2
         scores = self.block // 4 * (2 + 2 * self.needs_ds + self.sums_dv)
-        dq = math.prod(self.dq_share) // 2 + self.block // 4 * (1 + self.sums_dv) if self.adds_dq else 0
+        dq = (math.prod(self.dq_share) + self.block) // 2 if self.adds_dq else 0
         return self.shared_bytes <= SHARED_MEMORY and sums + max(scores, dq) + SPARE_REGISTERS <= REGISTERS
 
 
