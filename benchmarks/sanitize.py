@@ -7,6 +7,7 @@ is seen. The API errors that are left out come from cuda-bindings asking the dri
 """
 
 import argparse
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -64,6 +65,22 @@ def dense_options() -> None:
         for language in ("cute", "triton"):
             for given in (values, values | nonsense):
                 ops.attention(**given, causal=True, **options, language=language)
+
+
+def dense_backward() -> None:
+    """As above, and in both of its modes."""
+    from runner.kernels.fmha.cute.forward import attention
+
+    for sizes, drawing, options in (
+        ((2, 6, 2, 77, 203, 128), {}, {"head_splits": 1}),
+        ((5, 8, 2, 90, 130, 40), {"lengths": "packed"}, {"window": 50, "softcap": 30.0}),
+        ((3, 4, 2, 77, 203, 200), {"lengths": "padded"}, {}),
+    ):
+        values = fmha.inputs(*sizes, BF16, GPU, **drawing)
+        nonsense = {name: torch.randint_like(x, -500, 2000) for name, x in values.items() if not x.is_floating_point()}
+        values["q"].requires_grad_()
+        for given, deterministic in itertools.product((values, values | nonsense), (False, True)):
+            sum(x.sum() for x in attention(**given, causal=True, **options, deterministic=deterministic)).backward()
 
 
 def sparse() -> None:
@@ -127,7 +144,8 @@ def fusions() -> None:
 
 
 PARTS = {
-    part.__name__: part for part in (dense_triton, dense_cute, dense_options, sparse, fp4, mamba, dsa, fusions, block)
+    part.__name__: part
+    for part in (dense_triton, dense_cute, dense_options, dense_backward, sparse, fp4, mamba, dsa, fusions, block)
 }
 
 if __name__ == "__main__":

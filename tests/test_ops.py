@@ -20,7 +20,8 @@ from runner.references import dsa_index, fmha
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
-DIFFERENTIABLE, OF_INTEGERS = ("index_scores", "mamba3_mimo"), ("index_topk", "nvfp4_decode", "nvfp4_linear")
+DIFFERENTIABLE = "attention", "scaled_dot_product_attention", "index_scores", "mamba3_mimo"
+OF_INTEGERS = ("index_topk", "nvfp4_decode", "nvfp4_linear")
 FORWARD_ONLY = [name for name in INPUTS if name not in (*DIFFERENTIABLE, *OF_INTEGERS)]
 
 
@@ -47,7 +48,7 @@ def test_opcheck_and_fullgraph_interpreted():
 def test_asking_for_a_gradient_raises(name, where):
     values = {key: x.to(where) if torch.is_tensor(x) else x for key, x in INPUTS[name](CPU).items()}
     next(iter(values.values())).requires_grad_()
-    with pytest.raises(NotImplementedError, match=f"{name.removeprefix('scaled_dot_product_')} has no backward"):
+    with pytest.raises(NotImplementedError, match=f"{name} has no backward"):
         getattr(ops, name)(**values)
 
 

@@ -163,5 +163,5 @@ def new_outputs(q: Tensor, shape: tuple[int, ...], normalize: bool) -> tuple[Ten
 
 def new_gradient(x: Tensor) -> Tensor:
     """Empty, with x's outer axes in their order in memory, which spares a copy to the backward of a transpose."""
-    outer = sorted(range(3), key=lambda axis: -x.stride(axis))
+    outer = sorted(range(3), key=lambda axis: -x.stride()[axis])
     return torch.empty_permuted(x.shape, [*outer, 3], dtype=x.dtype, device=x.device)

@@ -18,7 +18,7 @@ def as_hopper(processors=4):
     """Few processors make a persistent kernel go round its loop."""
     properties = SimpleNamespace(multi_processor_count=processors, major=9, minor=0)
     with (
-        mock.patch("torch.Tensor.is_cuda", True),
+        mock.patch("torch.Tensor.is_cuda", property(lambda _: True)),
         mock.patch("torch.cuda.device", contextlib.nullcontext),
         mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
         mock.patch("torch.cuda.get_device_properties", return_value=properties),

@@ -32,7 +32,8 @@ class DqSum:
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx()) - 4
         self.slabs, self.queries = tiling.dq_share
         by_slabs = self.queries == tiling.block
-        self.first_slab, self.part = ((self.warp >> 2) * self.slabs, 0) if by_slabs else (0, self.warp >> 2)
+        self.first_slab: Int32 = (self.warp >> 2) * self.slabs if by_slabs else 0
+        self.part: Int32 = 0 if by_slabs else self.warp >> 2
         self.product = product_of(dtype, self.queries, transposed="a")
         whole = self.product.get_slice(0)
         keys = cute.flat_divide(transposed(buffers.held[0].tiles), (ROWS, HELD))

@@ -124,7 +124,7 @@ def _write_dq(
         column = strip * STRIP + 8 * half
         for member in range(2):
             values = [x[2 * half + member] * scale for x in sums]
-            run = vector_of([pack_pair(*values[i : i + 2], dtype) for i in range(0, 8, 2)], Int32)
+            run = vector_of([pack_pair(values[i], values[i + 1], dtype) for i in range(0, 8, 2)], Int32)
             place = row_at(dq, query.batch, query.head, query.row + member) + column
             store_if(at(dq.address, Int32, place >> 1, 4), run, (member < query.remaining) & (column < tiling.head_dim))
 
