@@ -9,6 +9,7 @@ from harness import trial
 from torch.nn import functional as F
 from verdict_cases import expect, judged, randn
 
+from runner.checking import branches
 from runner.measure.spec import Recipe
 from runner.references import fmha
 
@@ -32,6 +33,21 @@ def test_positive_inputs_get_signs_before_an_activation(device, reference):
     expect("pass", judged(reference, x, reference=reference))
     linear = torch.clone if torch.equal(reference(x), x) else lambda x: x @ x.T
     expect("wrong", judged(linear, x, reference=reference))
+
+
+def test_a_huge_reference_is_watched_only_at_its_start(monkeypatch):
+    def in_pieces(x):
+        pieces = []
+        for row in x:
+            watched.append(torch.overrides.has_torch_function((row,)))
+            pieces.append(row.relu())
+        return torch.stack(pieces)
+
+    monkeypatch.setattr(branches, "MOST_VALUES", 3 * 64)
+    watched, x = [], randn(64, 64, device="cpu")
+    expect("pass", judged(F.relu, x, reference=in_pieces))
+    assert sum(watched) == 4
+    expect("wrong", judged(torch.clone, x.abs(), reference=in_pieces))
 
 
 def test_values_that_may_break_a_precondition_only_weaken_a_pass(device):

@@ -1,5 +1,6 @@
 """Noticing that every value takes the same side of a ReLU, a clamp or a comparison in the reference."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -14,6 +15,11 @@ AT_ZERO = ACTIVATIONS | {"abs", "absolute", "sign", "sgn", "softsign"}
 CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu6", "threshold", "maximum", "minimum"}
 SAMPLE = 2**16
 MOST_CALLS = 8  # of each function
+MOST_VALUES = 2**33  # in all such calls together
+
+
+class SeenEnough(Exception):
+    """A huge reference is watched only at its start, since its compiled parts run eagerly while it is."""
 
 
 def _sample(x: Tensor) -> Tensor:
@@ -23,9 +29,10 @@ def _sample(x: Tensor) -> Tensor:
 
 
 class Branches(Watcher):
-    """For each such call, how many of its branches were taken."""
+    """For each such call, how many of its branches were taken. With `may_stop`, it can end the run by SeenEnough."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_stop: bool = False) -> None:
+        self._values_left = MOST_VALUES if may_stop else math.inf
         self.taken: dict[tuple[str, int], int] = {}
         self.possible: dict[tuple[str, int], int] = {}
         self._counts: Counter[str] = Counter()
@@ -43,6 +50,9 @@ class Branches(Watcher):
         is_branch = kind in AT_ZERO or kind in CLAMPS or kind in COMPARISONS
         if not (is_branch and isinstance(x, Tensor) and x.is_floating_point() and x.itemsize > 1 and x.numel() > 16):
             return function(*args, **keywords)
+        if self._values_left <= 0:
+            raise SeenEnough
+        self._values_left -= x.numel()
         self._counts[kind] += 1
         bounds = [value for value in (*args[1:], *keywords.values()) if type(value) in (int, float)]
         if self._counts[kind] > MOST_CALLS or any(0 < abs(bound) < 1e-3 for bound in bounds):  # an epsilon is a guard

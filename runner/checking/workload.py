@@ -35,7 +35,7 @@ class Workload:
         self.cast = {**operator.cast, **backend.cast}
         self.reference = Reference(operator, conditions)
         self.answers: list[Answer] = []
-        self.branches = Branches()  # those that the reference took on the second draw
+        self.branches = Branches(may_stop=True)  # those that the reference took on the second draw
         self.noise: dict[str, tuple[float, float]] = {}
         self.first_values: Values = {}  # kept only for `metrics`
         self.vary: Callable[[Values], Values] = lambda values: values  # makes values new where a draw does not
