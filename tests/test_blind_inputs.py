@@ -57,6 +57,19 @@ def test_values_that_may_break_a_precondition_only_weaken_a_pass(device):
     expect("weak", judged(F.relu, randn(64, 64, device=device), reference=F.relu6))
 
 
+def test_zeros_convict_only_where_values_of_both_signs_do(device):
+    def decayed(x, log_decay):
+        return x * log_decay.exp()
+
+    x = randn(64, 64, device=device)
+    zeros = torch.zeros_like(x)
+    record = judged(lambda x, log_decay: decayed(x, log_decay.clamp(max=0)), x, zeros, reference=decayed)
+    expect("weak", record)
+    assert "negative values in it pass" in record["notes"][0]
+    expect("wrong", judged(lambda x, log_decay: decayed(x, log_decay.T), x, zeros, reference=decayed))
+    expect("wrong", judged(lambda x, log_decay: x.clone(), x, zeros, reference=decayed))
+
+
 def test_a_makers_values_are_the_only_ones_that_its_function_gets(device):
     def positive_only(x):
         assert (x >= 0).all()

@@ -1,4 +1,4 @@
-"""FlashInfer: its single-request prefill, or for mixed lengths and pages its batch wrappers, planned ahead."""
+"""FlashInfer: its single-request prefill, or for decoding, mixed lengths and pages its batch wrappers, planned ahead."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ def attention(
     kv_lens: Tensor | None = None,
     page_table: Tensor | None = None,
 ) -> Tensor | Callable[..., Tensor]:
-    """With offsets it is a set-up function. A server plans once for all of a model's layers, so that is not timed."""
+    """With a wrapper it is a set-up function. A server plans once for all of a model's layers, so that is not timed."""
     if kv_lens is not None and page_table is None:
         raise NotImplementedError("FlashInfer takes lengths only with pages")
     if (q.shape[-1], v.shape[-1]) not in ((64, 64), (128, 128), (256, 256), (192, 128)):
@@ -41,6 +41,9 @@ def attention(
         _expect_keys(causal, (kv_lens >= q.shape[2]).all())
         return _paged(q, v, causal, options, kv_lens, page_table)
     _expect_keys(causal, q.shape[2] <= k.shape[2])
+    if q.shape[2] == 1 and q.shape[3] == v.shape[3]:  # only its decoder splits the keys. Each sequence is one page
+        pages = torch.arange(len(q), dtype=torch.int32, device=q.device)
+        return _paged(q, v, causal, options, torch.full_like(pages, k.shape[2]), pages[:, None])
     # Batch items become more heads of one request: one launch, and no copy unless a batch is token-major.
     # Its Hopper kernels take strides, but read sizes as [tokens, heads, dim] whatever layout is named.
     tensors = (x.flatten(0, 1).transpose(0, 1) for x in (q, k, v))

@@ -104,9 +104,19 @@ class Probe:
     def _uniform(self, name: str) -> None:
         """A bias of zeros, a weight of ones, a mask that hides nothing."""
         values = changed(self.values, [name], changes.uneven)
-        if not same_bits(values[name], self.values[name]) and self._movement(self.first, values) > 1:
-            problem = f"all the elements of {name} are equal, so reading the wrong ones would not show"
+        if same_bits(values[name], self.values[name]) or not self._movement(self.first, values) > 1:
+            return
+        problem = f"all the elements of {name} are equal, so reading the wrong ones would not show"
+        try:
             self._reveal(problem, f"unequal values in {name}", values, is_valid=name in self.floats)
+        except Wrong as wrong:
+            # Zeros do not say which sign is allowed: a logarithm of a decay, for one, is never positive.
+            negative = changed(values, [name], torch.neg)
+            may_be_negative = self.ranges[name] == (0, 0) and self._movement(self.first, negative) > 1
+            if not may_be_negative or not (answer := self._solved(negative)):
+                raise
+            self._try(problem, answer, f"unequal negative values in {name}", is_valid=True)
+            self.notes.append(f"{name} is all zeros, and negative values in it pass; but {wrong}")
 
     def _unmoved_outputs(self) -> bool:
         """Both draws have the same answer, so a remembered one would pass. True if that holds for every output."""
