@@ -47,8 +47,10 @@ def inputs(
     q = normal(batch, heads, q_len, head_dim).mul_(deviation)
     k, v = normal(*cache, head_dim), normal(*cache, value_dim or head_dim)
     if score is not None:
-        size = math.sqrt(abs(score) * math.sqrt(head_dim))
-        q.zero_()[..., 0], k[..., 0] = size, math.copysign(size, score)
+        # The keys get as little of it as can be. What they all share cancels in dq, and leaves only its rounding error.
+        product = score * math.sqrt(head_dim)
+        size = min(abs(product), 2**13 if dtype == torch.float16 else math.inf) or 1
+        q.zero_()[..., 0], k[..., 0] = size, product / size
     return {"q": q, "k": k, "v": v} | {
         name: torch.tensor(x, dtype=torch.int32, device=device) for name, x in indices.items()
     }

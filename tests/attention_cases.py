@@ -19,13 +19,13 @@ def widened(values, dtype=torch.float64):
     return {name: x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for name, x in values.items()}
 
 
-def failures(result, plain, oracle):
+def failures(result, plain, oracle, is_gradient=False):
     """The errors of each output that the pass rule refuses."""
     found = {}
     for (name, x), true, ours in zip(
         *(name_outputs(plain).items(), name_outputs(oracle).values(), name_outputs(result).values()), strict=True
     ):
-        truth = Truth(true, x.dtype)
+        truth = Truth(true, x.dtype, is_gradient)
         truth.calibrate(x, 1)
         if not (errors := truth.errors(ours)).accepted:
             found[name] = errors, truth.limits

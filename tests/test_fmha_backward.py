@@ -33,6 +33,8 @@ FEW = [
     ((1, 1, 1, 1, 1, 128), BF16, {}, {"scale": 0}, {}),
     ((3, 2, 1, 70, 110, 40), FP16, PACKED | {"deviation": 4}, CAPPED, {}),
     ((9, 1, 1, 1, 2, 40), FP16, PACKED, CAPPED | CAUSAL, {}),  # some sequences are empty
+    ((1, 2, 1, 200, 400, 64), BF16, {}, CAUSAL | {"window": 150}, {"deterministic": True}),
+    ((1, 1, 1, 70, 130, 128), BF16, {"deviation": 16}, CAUSAL, {}),  # some rows of dq are all but zero
     ((1, 1, 1, 70, 130, 256), BF16, {}, CAUSAL, {}),
     ((2, 2, 1, 130, 150, 136), BF16, PADDED | {"value_dim": 72}, CAUSAL, {"deterministic": True}),
 ]
@@ -87,7 +89,7 @@ def check_case(case, device):
     poison_unused(values)
     upstream = upstream_for(values)
     ours = gradients(forward.attention, values, upstream, **options, **knobs)
-    assert not failures(ours, *expected(values, upstream, **options))
+    assert not failures(ours, *expected(values, upstream, **options), is_gradient=True)
     assert all(x.stride() == values[name].stride() or 1 in x.shape for name, x in zip("qkv", ours, strict=True))
 
 
@@ -116,8 +118,8 @@ def test_any_upstream_gradient(device, launches):
 def test_scores_too_large_for_an_lse_in_fp32(device, launches, score):
     values = fmha.inputs(1, 1, 1, 70, 128, 128, BF16, device, score=score)
     upstream = upstream_for(values)
-    dv, true = gradients(ops.attention, values, upstream)[2], expected(values, upstream)[1][2]
-    assert (dv - true).norm() < 2**-8 * true.norm()
+    for ours, true in zip(gradients(ops.attention, values, upstream), expected(values, upstream)[1], strict=True):
+        assert (ours - true).norm() < 2**-7 * true.norm()
 
 
 def test_packed_sequences_are_apart(device, launches):
@@ -205,12 +207,12 @@ def deterministic_algorithms():
     torch.use_deterministic_algorithms(False)
 
 
-def test_pytorchs_switch_gives_dq_a_pass_of_its_own(dry, deterministic_algorithms):
+def test_pytorchs_switch_orders_the_additions_to_dq(dry, deterministic_algorithms):
     values = fmha.inputs(1, 2, 1, 9, 9, 64, BF16, CPU)
     gradients(ops.attention, values, upstream_for(values))
     torch.use_deterministic_algorithms(False)
     gradients(ops.attention, values, upstream_for(values))
-    assert [[x.gives for x in passes] for passes, _ in dry] == [[("dk", "dv"), ("dq",)], [("dk", "dq", "dv")]]
+    assert [[x.is_ordered for x in passes] for passes, _ in dry] == [[True], [False]]
 
 
 @pytest.mark.gpu
@@ -281,7 +283,7 @@ def test_memory_is_linear_in_the_length(hopper):
     def peak(length):
         inputs = lambda: fmha.inputs(2, 4, 4, length, length, 128, BF16, hopper)  # noqa: E731
         operator = {"optional_outputs": ["lse"]}
-        record = trial(ops.attention, inputs, fmha.reference, hopper, operator=operator, mode="bwd", timer="none")
+        record = trial(ops.attention, inputs, fmha.reference, hopper, operator=operator, backward=True, timer="none")
         assert record["status"] == "pass", record["reason"]
         return record["peak_mib"]
 

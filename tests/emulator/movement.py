@@ -97,6 +97,19 @@ def atomic_add(instruction):
     return action
 
 
+@decodes("red.relaxed.gpu.global")
+def keep_larger(instruction):
+    assert instruction.words[-2:] == ["max", "s32"], instruction.text
+    where, read = address(instruction, instruction.operands[0]), reader(instruction, instruction.operands[1], "s32")
+
+    def action(warp):
+        region, addresses = locate(warp, "global", where(warp))
+        larger = np.maximum(region.read(addresses, 4).view(np.int32), read(warp)[warp.mask].max())
+        region.write(addresses, larger.view(np.uint8))
+
+    return action
+
+
 @decodes("red.global.add.v4")
 def add_vectors(instruction):
     assert instruction.words[-1] == "f32", instruction.text

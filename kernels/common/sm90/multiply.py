@@ -19,11 +19,17 @@ def product_of(dtype: Any, width: int, a_path: str = "shared", transposed: str =
     )
 
 
-def issue(product: cute.TiledMma, acc: cute.Tensor, a: cute.Tensor, b: cute.Tensor, adds: bool) -> None:
-    """Start it, as one group for `warpgroup.wait_group`."""
+def _multiply(acc: cute.Tensor, product: cute.TiledMma, a: cute.Tensor, b: cute.Tensor, adds: bool) -> None:
     atom = cute.make_mma_atom(product.op)
-    warpgroup.fence()
     for depth in range(cute.size(a, mode=[2])):
         atom.set(warpgroup.Field.ACCUMULATE, adds or depth > 0)
         cute.gemm(atom, acc, a[None, None, depth], b[None, None, depth], acc)
+
+
+def issue(product: cute.TiledMma, acc: cute.Tensor, a: cute.Tensor, b: cute.Tensor, adds: bool, *more: Any) -> None:
+    """Start it, as one group for `warpgroup.wait_group`. Each of `more` is a further (product, a, b) to add."""
+    warpgroup.fence()
+    _multiply(acc, product, a, b, adds)
+    for other, left, right in more:
+        _multiply(acc, other, left, right, True)
     warpgroup.commit_group()

@@ -25,6 +25,9 @@ class Pipeline(NamedTuple):
     def _barrier(self, count: Int32, which: int) -> cute.Pointer:
         return self.barriers[self.slot(count), None].iterator + which * self.barriers.shape[0]
 
+    def full_barrier(self, count: Int32) -> cute.Pointer:
+        return self._barrier(count, 0)
+
     def _phase(self, count: Int32) -> Int32:
         return divide(count, self.barriers.shape[0])[0] & 1
 

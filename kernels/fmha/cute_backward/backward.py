@@ -1,6 +1,7 @@
 """Attention's backward for Hopper in CuTe DSL: its scratch memory, its outputs and its launch."""
 
 import functools
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from runner.kernels.common.plans import Run, planned
 from runner.kernels.fmha.checks import ARGUMENTS, TENSORS, Problem, new_gradient
 from runner.kernels.fmha.cute_backward import kernel
 from runner.kernels.fmha.cute_backward.passes import HELD, Pass, choose, granule
-from runner.kernels.fmha.cute_backward.scratch import KINDS, QUERIES
+from runner.kernels.fmha.cute_backward.scratch import KINDS, QUERIES, TERMS
 from runner.kernels.fmha.cute_backward.work import Sizes, choose_splits, count_tiles
 
 
@@ -51,7 +52,8 @@ def _sizes(problem: Problem, passes: tuple[Pass, ...], sequences: int, splits: i
     padded_len = count_tiles(q_len, padding, sequences, is_packed) * padding
     if max(items * splits, batch * heads * padded_len // QUERIES, padded_len) >= 2**30:
         raise NotImplementedError("the backward would be cut into too many pieces")
-    return Sizes(batch, kv_heads, group, q_len, kv_len, behind, ahead, padded_len, splits, 2 * processors * is_uneven)
+    section_items = 2 * processors * (is_uneven or passes[0].is_ordered)
+    return Sizes(batch, kv_heads, group, q_len, kv_len, behind, ahead, padded_len, splits, section_items)
 
 
 def _zeros(*tensors: Tensor) -> list[Tensor]:
@@ -72,7 +74,9 @@ def _plan(*arguments: Any) -> Run:
     passes, device = choose_passes(problem, deterministic, block_m, dq_path, head_splits), problem.q.device
     sizes, compiled = _sizes(problem, passes, sequences, head_splits), _compiled(passes, problem.q.dtype)
     rows, dims = problem.q.shape[:2].numel() * sizes.padded_len, [problem.q.shape[3], problem.v.shape[3]]
-    dq_size = rows * passes[0].widths[0] * passes[0].adds_dq
+    first = passes[0]
+    words = len(KINDS) * rows, TERMS * rows * first.folds, rows * first.widths[0] * first.adds_dq, rows // 8
+    *starts, scratch_size = 0, *itertools.accumulate(-(-count // 64) * 64 for count in words)
     partial_shape = sizes.batch, sizes.kv_heads, sizes.splits, sizes.kv_len, sum(dims)
     scales, scale = problem.scales, problem.scale or dims[0] ** -0.5
     is_ragged, is_packed = problem.is_ragged, passes[0].is_packed
@@ -80,7 +84,7 @@ def _plan(*arguments: Any) -> Run:
     def run(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> list[Tensor]:
         *indices, out, statistics, d_out, d_lse = others
         dq, dk, dv = map(new_gradient, (q, k, v))
-        scratch = q.new_empty(dq_size + rows * len(KINDS), dtype=torch.float32)
+        scratch = q.new_empty(scratch_size, dtype=torch.float32)
         partial = q.new_empty(partial_shape, dtype=torch.float32) if sizes.splits > 1 else None
         for x in [dq] * is_packed + ([dk, dv] if partial is None else [partial]) * is_ragged:
             x.zero_()  # no block writes the rows that are outside every sequence
@@ -91,7 +95,7 @@ def _plan(*arguments: Any) -> Run:
         )
         compiled(
             *map(operand, operands),
-            (*map(_address, by_row), scratch.data_ptr() + 4 * dq_size, scratch.data_ptr(), _address(partial)),
+            (*map(_address, by_row), *(scratch.data_ptr() + 4 * start for start in starts), _address(partial)),
             (0, *map(_address, indices), 0, sequences),
             sizes,
             scales,

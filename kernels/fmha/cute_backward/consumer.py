@@ -10,20 +10,22 @@ some multiply is running during each piece of arithmetic: dP during P, dV during
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import BFloat16, Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from runner.kernels.common.sm90.epilogue import runs_of, store_if, vector_of
-from runner.kernels.common.sm90.multiply import issue, product_of
+from runner.kernels.common.sm90.multiply import SOURCES, issue, product_of
 from runner.kernels.common.sm90.primitives import Operand, at
 from runner.kernels.common.sm90.softmax import Scales, row_of
 from runner.kernels.common.sm90.tiling import ROWS
 from runner.kernels.fmha.cute_backward.buffers import Buffers, transposed
 from runner.kernels.fmha.cute_backward.dq import DqSum
-from runner.kernels.fmha.cute_backward.passes import Pass
-from runner.kernels.fmha.cute_backward.scratch import Scratch, row_at
+from runner.kernels.fmha.cute_backward.passes import HELD, Pass
+from runner.kernels.fmha.cute_backward.scratch import DELTA, SHIFT, TERMS, Scratch, row_at
 from runner.kernels.fmha.cute_backward.weights import Softmax, held_rows, weigh
 from runner.kernels.fmha.cute_backward.work import Item, Place, Sizes, first_place, next_place
+
+TWO_ONES = 0x3F803F80  # in bf16
 
 
 class Gradients(NamedTuple):
@@ -34,13 +36,18 @@ class Gradients(NamedTuple):
     scale: Float32  # of the scores, and so of the first's gradient
 
 
+def _as_operand(pairs: cute.Tensor, product: cute.TiledMma, depth: int, dtype: Any) -> cute.Tensor:
+    return cute.make_tensor(cute.recast_ptr(pairs.iterator, dtype=dtype), product.partition_shape_A((ROWS, depth)))
+
+
 class Products:
     """The multiplies with a streamed tile. `which` is 0 for the first of a pair, and 1 for the second."""
 
     def __init__(self, buffers: Buffers, tiling: Pass, dtype: Any) -> None:
         self.buffers, self.tiling, self.dtype = buffers, tiling, dtype
         self.summed = [which for which, wanted in enumerate((tiling.needs_ds, tiling.sums_dv)) if wanted]
-        self.scoring = product_of(dtype, tiling.block)
+        self.scoring, self.scoring_from_registers = (product_of(dtype, tiling.block, path) for path in SOURCES)
+        self.folding, self.held = product_of(BFloat16, tiling.block, "registers"), list[cute.Tensor]()
         self.summing = [product_of(dtype, width, "registers", transposed="b") for width in tiling.widths]
         self.sums = {}
         for which in self.summed:
@@ -49,33 +56,61 @@ class Products:
             self.sums[which].fill(0.0)
         self.number = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] // 128) - 1
 
+    def read_held(self, which: int) -> cute.Tensor:
+        """This warpgroup's half, once it has come, as the left operand of its scores."""
+        pipeline, width = self.buffers.held[which], self.tiling.widths[which]
+        pipeline.consumer_wait(Int32(0))
+        if which >= self.tiling.in_registers:
+            whole, halves = self.scoring.get_slice(0), cute.flat_divide(pipeline.tiles, (ROWS, width))
+            return whole.make_fragment_A(whole.partition_A(halves))[None, None, None, self.number, 0, 0]
+        pairs, thread = cute.make_rmem_tensor(width // 4, Int32), cute.arch.thread_idx()[0] - 128
+        start = Int32(pipeline.tiles.iterator.toint()) + thread // 32 * 2048 + thread % 32 // 4 * 128 + thread % 4 * 4
+        for index in range(width // 4):
+            part, piece, lower = index // 16, index // 2 % 8, index % 2
+            address = start + (part * HELD + 8 * lower) * 128 + 16 * (piece ^ thread % 32 // 4)
+            pairs[index] = cute.make_tensor(cute.make_ptr(Int32, address, cute.AddressSpace.smem, assumed_align=4), 1)[0]
+        return _as_operand(pairs, self.scoring_from_registers, width, self.dtype)
+
+    def _terms(self, kind: int, step: Int32) -> tuple[Any, ...]:
+        """The product of ones and that statistic's terms; see scratch.py. Both halves of its depth are one memory."""
+        ones, whole = cute.make_rmem_tensor(4, Int32), self.folding.get_slice(0)
+        ones.fill(TWO_ONES)
+        slots, words = self.tiling.stages[0], self.tiling.statistics_words * self.tiling.block
+        layout = cute.make_layout(
+            ((8, self.tiling.block // 8), (8, 2), slots), stride=((8, 16 * TERMS), (1, 0), 2 * words)
+        )
+        start = cute.recast_ptr(self.buffers.statistics.iterator + 32 * kind, cute.make_swizzle(0, 4, 3), BFloat16)
+        terms = whole.make_fragment_B(whole.partition_B(cute.make_tensor(start, layout)))
+        slot = self.buffers.streamed[0].slot(step)
+        return self.folding, _as_operand(ones, self.folding, 16, BFloat16), terms[None, None, None, slot]
+
     def issue_scores(self, which: int, step: Int32) -> cute.Tensor:
-        whole, pipeline = self.scoring.get_slice(0), self.buffers.streamed[which]
-        halves = cute.flat_divide(self.buffers.held[which].tiles, (ROWS, self.tiling.widths[which]))
-        a = whole.make_fragment_A(whole.partition_A(halves))[None, None, None, self.number, 0, 0]
+        """Once the step's tile has come. Where the pass folds, they are less the shift, or dP is less delta."""
+        product = self.scoring_from_registers if which < self.tiling.in_registers else self.scoring
+        whole, pipeline = product.get_slice(0), self.buffers.streamed[which]
         b = whole.make_fragment_B(whole.partition_B(pipeline.tiles))[None, None, None, pipeline.slot(step)]
-        scores = cute.make_rmem_tensor(self.scoring.partition_shape_C((ROWS, self.tiling.block)), Float32)
-        pipeline.consumer_wait(step)
-        issue(self.scoring, scores, a, b, False)
+        scores = cute.make_rmem_tensor(product.partition_shape_C((ROWS, self.tiling.block)), Float32)
+        folds = self.tiling.folds if which else self.tiling.folds_shift
+        issue(product, scores, self.held[which], b, False, *[self._terms((SHIFT, DELTA)[which], step)] if folds else [])
         return scores
 
     def issue_sum(self, which: int, step: Int32, pairs: cute.Tensor) -> None:
         product, pipeline = self.summing[which], self.buffers.streamed[which]
-        whole, shape = product.get_slice(0), product.partition_shape_A((ROWS, self.tiling.block))
-        a = cute.make_tensor(cute.recast_ptr(pairs.iterator, dtype=self.dtype), shape)
+        whole, a = product.get_slice(0), _as_operand(pairs, product, self.tiling.block, self.dtype)
         b = whole.make_fragment_B(whole.partition_B(transposed(pipeline.tiles)))[None, None, None, pipeline.slot(step)]
         issue(product, self.sums[which], a, b, True)
 
 
 def _step_for_dv(products: Products, state: Softmax, step: Int32, place: Place) -> None:
     first, second = products.buffers.streamed
-    scores, needs_care = products.issue_scores(0, step), state.needs_care(step, place.row)
+    first.consumer_wait(step)
+    has_large_max, scores = state.has_large_max(step), products.issue_scores(0, step)
     warpgroup.wait_group(0)
+    weigh(state, scores, step, place.row, state.is_masked(place.row), has_large_max)
+    cute.arch.sync_warp()
     first.consumer_release(step)
-    weigh(state, scores, step, place.row, needs_care)
     second.consumer_wait(step)
     products.issue_sum(1, step, state.p)
-    state.release_statistics(step)
     warpgroup.wait_group(0)
     second.consumer_release(step)
 
@@ -88,10 +123,15 @@ def _step(
     if not products.tiling.needs_ds:
         _step_for_dv(products, state, step, place)
         return
-    scores, dp = products.issue_scores(0, step), products.issue_scores(1, step)
-    needs_care = state.needs_care(step, place.row)
+    first.consumer_wait(step)
+    if sums_dv:  # a wait between two multiplies would be held up by the first
+        second.consumer_wait(step)
+    has_large_max, scores = state.has_large_max(step), products.issue_scores(0, step)
+    if not sums_dv:
+        second.consumer_wait(step)
+    dp, is_masked = products.issue_scores(1, step), state.is_masked(place.row)
     warpgroup.wait_group(1)
-    weigh(state, scores, step, place.row, needs_care)
+    weigh(state, scores, step, place.row, is_masked, has_large_max)
     if sums_dv:
         products.issue_sum(1, step, state.p)
     warpgroup.wait_group(int(sums_dv))
@@ -99,22 +139,18 @@ def _step(
         second.consumer_release(step)
     state.find_ds(step, scores, dp)
     if dq:  # first, or ptxas puts dS off until the share's registers are taken too
-        dq.publish(step, state.ds)
+        dq.publish(step, state.ds, before is not None)
     shares = dq.issue(step - 1) if dq and before else []
     products.issue_sum(0, step, state.ds)
-    state.release_statistics(step)
     warpgroup.wait_group(1)
     if sums_dv:
         second.consumer_release(step)
     if dq and before:
-        dq.add(step - 1, before, shares)
+        dq.add(step, before, shares)
+    if dq:
+        dq.hand_over()
     warpgroup.wait_group(0)
     first.consumer_release(step)
-
-
-def _wait_for_held(buffers: Buffers) -> None:
-    for pipeline in filter(None, buffers.held):
-        pipeline.consumer_wait(Int32(0))
 
 
 @cute.jit
@@ -133,16 +169,17 @@ def _sum_held_and_dq(products: cutlass.Constexpr, state: cutlass.Constexpr, dq: 
         place = next_place(Place(row, head), item, products.tiling)
         _step(products, state, dq, step, place, Place(row, head))
         row, head = place
+    DqSum.wait_for_both(dq, item.steps)
     shares = DqSum.issue(dq, item.steps - 1)
     warpgroup.wait_group(0)
-    DqSum.add(dq, item.steps - 1, Place(row, head), shares)
-    DqSum.wait_until_sent(dq)
+    DqSum.add(dq, item.steps, Place(row, head), shares)
+    DqSum.hand_over(dq)
 
 
 def _work(products: Products, scratch: Scratch, item: Item, sizes: Sizes, scales: Scales) -> None:
     buffers, tiling, dtype = products.buffers, products.tiling, products.dtype
     state = Softmax(buffers, scratch, item, sizes, scales, tiling, dtype)
-    _wait_for_held(buffers)
+    products.held += [products.read_held(which) for which in range(1 + tiling.needs_ds)]
     if tiling.adds_dq:
         _sum_held_and_dq(products, state, DqSum(buffers, scratch.dq, item, sizes, tiling, dtype), item)
     else:

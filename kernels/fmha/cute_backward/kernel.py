@@ -5,6 +5,7 @@ from typing import Any
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, cute
+from cutlass.cute.nvgpu import cpasync
 
 from runner.kernels.common import cute_tools
 from runner.kernels.common.sm90.primitives import Operand, Source
@@ -12,8 +13,9 @@ from runner.kernels.common.sm90.softmax import Scales
 from runner.kernels.fmha.cute.sequences import Indices
 from runner.kernels.fmha.cute_backward.buffers import allocate, initialise
 from runner.kernels.fmha.cute_backward.consumer import Gradients, consume
+from runner.kernels.fmha.cute_backward.dq import send
 from runner.kernels.fmha.cute_backward.passes import LOADING_REGISTERS, REGISTERS, WARPGROUPS, granule
-from runner.kernels.fmha.cute_backward.producer import describe, produce, produce_statistics
+from runner.kernels.fmha.cute_backward.producer import describe, produce
 from runner.kernels.fmha.cute_backward.scratch import QUERIES, STRIP, Scratch, finish, prepare
 from runner.kernels.fmha.cute_backward.work import Sizes, grid_of, own_item
 
@@ -38,18 +40,20 @@ def backward(
     if warp == 0:
         with cute.arch.elect_one():
             initialise(buffers)
+    elif warp == 1:
+        for source in (first_held, first_streamed, second_held, second_streamed):
+            cpasync.prefetch_descriptor(source.atom)
     item = own_item(indices, sizes, tiling, padding)
     cute.arch.sync_threads()
     if warp < 4:
         cute.arch.setmaxregister_decrease(LOADING_REGISTERS)
         if item.steps > 0:
             if warp == 0:
-                produce(buffers, 0, first_held, first_streamed, item, tiling)
+                produce(buffers, 0, first_held, first_streamed, scratch, item, sizes, tiling)
             elif warp == 1:
-                produce(buffers, 1, second_held, second_streamed, item, tiling)
-            elif warp == 2:  # noqa: SIM102
-                if cutlass.const_expr(tiling.holds_keys):
-                    produce_statistics(buffers.statistics, scratch.statistics, item, sizes, tiling)
+                produce(buffers, 1, second_held, second_streamed, scratch, item, sizes, tiling)
+            elif cutlass.const_expr(tiling.adds_dq):
+                send(buffers, warp - 2, scratch, item, sizes, tiling)
     else:
         cute.arch.setmaxregister_increase(REGISTERS)
         consume(buffers, gradients, scratch, item, sizes, scales, tiling)

@@ -30,6 +30,7 @@ class Pass:
     block: int  # the rows of a streamed tile
     stages: tuple[int, int]  # of the streamed pair
     dq_path: str
+    is_ordered: bool  # whether blocks add to dq in the order of their keys
     has_softcap: bool
     is_ragged: bool
     is_packed: bool
@@ -52,6 +53,27 @@ class Pass:
         return self.holds_keys and "dq" in self.gives
 
     @property
+    def folds(self) -> bool:
+        """Whether the multiplies subtract the queries' statistics. Wide heads have no room for that."""
+        return self.holds_keys and self.needs_ds and self.sums_dv
+
+    @property
+    def folds_shift(self) -> bool:
+        """A soft cap needs the scores as they are."""
+        return self.folds and not self.has_softcap
+
+    @property
+    def statistics_words(self) -> int:
+        """Of each streamed query; see scratch.py."""
+        return 3 * self.holds_keys + 8 * self.folds
+
+    @property
+    def in_registers(self) -> int:
+        """How many of the held pair are read into registers once, which spares shared memory."""
+        import os
+        return int(os.environ.get("IN_REGS", 0))
+
+    @property
     def widths(self) -> tuple[int, int]:
         """Of a pair's tiles."""
         return padded(self.head_dim), padded(self.value_dim)
@@ -65,7 +87,7 @@ class Pass:
     @property
     def shared_bytes(self) -> int:
         first, second = self.widths
-        per_row = 2 * (self.stages[0] * first + self.stages[1] * second) + 12 * self.stages[0] * self.holds_keys
+        per_row = 2 * (self.stages[0] * first + self.stages[1] * second) + 4 * self.stages[0] * self.statistics_words
         per_row += self.adds_dq * (4 * HELD + 4 * first * (self.dq_path == "shared"))
         return 2 * HELD * (first + second * self.needs_ds) + self.block * per_row + BARRIER_BYTES
 
@@ -89,7 +111,7 @@ def granule(passes: tuple[Pass, ...]) -> int:
 def _largest(
     dims: tuple[int, int], gives: tuple[str, ...], block: int | None, dq_path: str | None, options: dict[str, Any]
 ) -> Pass:
-    depths = [(3, 3), (2, 2), *([] if "dv" in gives else [(2, 1)])]  # without dv, the second is needed only briefly
+    depths = [(3, 3), (3, 2), (2, 2), *([] if "dv" in gives else [(2, 1)])]  # without dv, the second is needed only briefly
     blocks, paths = (block,) if block else (128, 96, 64, 48, 32, 16), (dq_path,) if dq_path else DQ_PATHS
     for rows, path, stages in itertools.product(blocks, paths, depths):
         if (found := Pass(*dims, gives, rows, stages, path, **options)).fits:
@@ -108,11 +130,14 @@ def choose(
     is_ragged: bool = False,
     is_packed: bool = False,
 ) -> tuple[Pass, ...]:
-    """As few passes as registers allow. Blocks add to dq in no fixed order, so a deterministic dq has its own."""
+    """As few passes as registers allow. To be deterministic, blocks add to dq in a fixed order, which takes the path
+    through shared memory. Without that, dq has a pass of its own."""
     check_knob("block_m", block_m, range(16, 129, 16))
     check_knob("dq_path", dq_path, DQ_PATHS)
-    dims, with_dk = (head_dim, value_dim), ("dk",) if deterministic else ("dk", "dq")
-    options = {"has_softcap": has_softcap, "is_ragged": is_ragged, "is_packed": is_packed}
-    by_keys = [(*with_dk, "dv")] if sum(map(padded, dims)) <= 256 else [with_dk, ("dv",)]
-    by_queries = [_largest(dims, ("dq",), None, None, options)] if deterministic else []
+    dims, is_narrow = (head_dim, value_dim), padded(head_dim) + padded(value_dim) <= 256
+    is_ordered = deterministic and is_narrow and dq_path != "registers"
+    options = {"is_ordered": is_ordered, "has_softcap": has_softcap, "is_ragged": is_ragged, "is_packed": is_packed}
+    by_queries = [_largest(dims, ("dq",), None, None, options)] if deterministic and not is_ordered else []
+    with_dk, dq_path = ("dk",) if by_queries else ("dk", "dq"), "shared" if is_ordered else dq_path
+    by_keys = [(*with_dk, "dv")] if is_narrow else [with_dk, ("dv",)]
     return *(_largest(dims, gives, block_m, dq_path, options) for gives in by_keys), *by_queries

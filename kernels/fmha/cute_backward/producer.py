@@ -1,5 +1,7 @@
-"""The warps that load: one for the first tensor of each pair, one for the second, and one for the statistics."""
+"""The warps that load: one for the first tensor of each pair and the statistics, and one for the second."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import cutlass
@@ -10,10 +12,11 @@ from runner.kernels.common.sm90.pipeline import Pipeline
 from runner.kernels.common.sm90.primitives import Operand, Source, emit
 from runner.kernels.fmha.cute_backward.buffers import Buffers, layout_of
 from runner.kernels.fmha.cute_backward.passes import HELD, Pass
-from runner.kernels.fmha.cute_backward.scratch import KINDS, statistic_at
+from runner.kernels.fmha.cute_backward.scratch import KINDS, TERMS, Scratch
 from runner.kernels.fmha.cute_backward.work import Item, Place, Sizes, first_place, head_in_batch, next_place
 
 BULK_LOAD = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+Also = Callable[[cute.Pointer], None] | None  # starts further copies that signal that barrier
 
 
 def describe(
@@ -31,9 +34,25 @@ def describe(
     ]
 
 
-def _copy_tile(
-    pipeline: Pipeline, count: Int32, source: Source, corner: tuple[Int32, ...], barrier: cute.Pointer
+def _copy_statistics(
+    target: cute.Tensor, scratch: Scratch, query: Int64, tiling: Pass, barrier: cute.Pointer
 ) -> None:
+    """The terms go first, which keeps their alignment."""
+    start, signal = Int32(target.iterator.toint()), Int32(barrier.toint())
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_expect_tx(barrier, 4 * tiling.statistics_words * tiling.block)
+        for address, words in [(scratch.terms, TERMS)] * tiling.folds + [(scratch.statistics, len(KINDS))]:
+            size = 4 * words * tiling.block
+            emit(f"{BULK_LOAD} [$0], [$1], {size}, [$2];", "r,l,r", start, address + 4 * words * query, signal)
+            start += size
+
+
+def _copy_tile(
+    pipeline: Pipeline, count: Int32, source: Source, corner: tuple[Int32, ...], barrier: cute.Pointer, also: Also
+) -> None:
+    if also:
+        also(barrier)
+    pipeline.expect_slot(barrier)
     (row, head, batch), rows = corner, cute.size(pipeline.tiles, mode=[0])
     parts = cute.size(pipeline.tiles, mode=[1]) // CHANNELS
     sequence = cute.domain_offset((row, 0), source.tensor[None, None, head, batch])
@@ -52,17 +71,18 @@ def _load(
     landing: Pipeline,
     landed: Int32,
     is_ragged: cutlass.Constexpr,
+    also: cutlass.Constexpr = None,
 ) -> Int32:
     """`remaining` rows of the sequence lie from `corner` onwards. A tile in which a ragged sequence ends lands on this
     warp's own barrier, and `landed` counts those."""
     rows, parts = cute.size(pipeline.tiles, mode=[0]), cute.size(pipeline.tiles, mode=[1]) // CHANNELS
+    Pipeline.wait_empty(pipeline, count)
     if cutlass.const_expr(not is_ragged):  # noqa: SIM114
-        _copy_tile(pipeline, count, source, corner, Pipeline.producer_acquire(pipeline, count))
+        _copy_tile(pipeline, count, source, corner, Pipeline.full_barrier(pipeline, count), also)
     elif remaining >= rows:
-        _copy_tile(pipeline, count, source, corner, Pipeline.producer_acquire(pipeline, count))
+        _copy_tile(pipeline, count, source, corner, Pipeline.full_barrier(pipeline, count), also)
     else:
-        Pipeline.wait_empty(pipeline, count)
-        _copy_tile(pipeline, count, source, corner, Pipeline.expect_slot(pipeline, landing.barriers.iterator))
+        _copy_tile(pipeline, count, source, corner, landing.barriers.iterator, also)
         Pipeline.consumer_wait(landing, landed)
         zero_rows(pipeline, count, remaining, rows, parts)
         with cute.arch.elect_one():
@@ -71,9 +91,23 @@ def _load(
     return landed
 
 
+def _with_tile(
+    buffers: Buffers, scratch: Scratch, step: Int32, place: Place, item: Item, sizes: Sizes, tiling: Pass
+) -> Also:
+    query = head_in_batch(item.batch, place.head, sizes) * sizes.padded_len + (item.padded_start + place.row)
+    return partial(_copy_statistics, buffers.statistics[None, buffers.streamed[0].slot(step)], scratch, query, tiling)
+
+
 @cute.jit
 def produce(
-    buffers: Buffers, which: cutlass.Constexpr, held: Source, streamed: Source, item: Item, tiling: cutlass.Constexpr
+    buffers: Buffers,
+    which: cutlass.Constexpr,
+    held: Source,
+    streamed: Source,
+    scratch: Scratch,
+    item: Item,
+    sizes: Sizes,
+    tiling: cutlass.Constexpr,
 ) -> None:
     landing, landed = buffers.landing[which], Int32(0)
     if cutlass.const_expr(buffers.held[which] is not None):
@@ -94,18 +128,8 @@ def produce(
             landing,
             landed,
             tiling.is_packed if tiling.holds_keys else tiling.is_ragged,
+            _with_tile(buffers, scratch, step, Place(row, head), item, sizes, tiling)
+            if cutlass.const_expr(tiling.holds_keys and which == 0)
+            else None,
         )
-        row, head = next_place(Place(row, head), item, tiling)
-
-
-@cute.jit
-def produce_statistics(pipeline: Pipeline, address: Int64, item: Item, sizes: Sizes, tiling: cutlass.Constexpr) -> None:
-    code = f"{BULK_LOAD} [$0], [$1], {4 * len(KINDS) * tiling.block}, [$2];"
-    row, head = first_place(item)
-    for step in cutlass.range(item.steps, unroll=1):
-        barrier = Int32(Pipeline.producer_acquire(pipeline, step).toint())
-        target = Int32(pipeline.tiles[None, Pipeline.slot(pipeline, step)].iterator.toint())
-        place = statistic_at(head_in_batch(item.batch, head, sizes), item.padded_start + row, 0, sizes)
-        with cute.arch.elect_one():
-            emit(code, "r,l,r", target, address + 4 * place, barrier)
         row, head = next_place(Place(row, head), item, tiling)

@@ -2,6 +2,10 @@
 
 The statistics are fp32 [head, query / 8, kind, query % 8], so that a tile's are one run of bytes. The sum of dq is fp32
 [head, strip of 16 channels, query / 8, lane, 4], which is how a warp's registers hold the transpose of dq.
+
+Where a pass folds, the shift and delta are also *terms*: bf16 [head, query / 8, kind, query % 8, 8], whose rows each add
+up to half of what the scores or dP are to gain. The tensor cores multiply them by ones, twice over. A thread that read
+its statistics from shared memory instead would wait there behind its own multiplies.
 """
 
 import math
@@ -23,6 +27,8 @@ from runner.kernels.fmha.cute_backward.work import Sizes, head_in_batch, locate
 SHIFT, DELTA, LARGE_MAX = KINDS = range(3)
 STRIP = 16
 QUERIES = 16  # of one block of these kernels
+TERMS = 8  # words of them for each query
+LARGEST_TERM, SMALLEST_MAX = 1e37, 1e-37
 
 
 class Scratch(NamedTuple):
@@ -31,12 +37,19 @@ class Scratch(NamedTuple):
     forward_statistics: Int64  # [B,H,T,2]: row_max, not scaled, and row_sum
     d_lse: Int64  # [B,H,T]
     statistics: Int64
+    terms: Int64
     dq: Int64
+    turns: Int64  # int32 [head, query / 16, warpgroup]: the block of keys that may add to that tile of dq next
     partial: Int64  # [B,Hkv,splits,S,D + Dv], of dk and dv
 
 
 def statistic_at(head: Int64, padded_row: Int32, kind: int, sizes: Sizes) -> Int64:
     return (head * sizes.padded_len + (padded_row & -8)) * len(KINDS) + 8 * kind + (padded_row & 7)
+
+
+def turn_at(scratch: Scratch, head: Int64, padded_row: Int32, number: Int32, sizes: Sizes) -> Int64:
+    """The address, for a row that is a multiple of 16."""
+    return scratch.turns + 4 * (((head * sizes.padded_len + padded_row) >> 3) + number)
 
 
 def dq_at(head: Int64, strip: Int32, padded_row: Int32, sizes: Sizes, tiling: Pass) -> Int64:
@@ -80,6 +93,16 @@ def _dot(out: Operand, d_out: Operand, query: Query, tiling: cutlass.Constexpr, 
     return cute.arch.warp_reduction(total, operator.add, threads_in_group=8)
 
 
+def _as_terms(x: Float32) -> Any:
+    """Three bf16 numbers hold an fp32 one."""
+    pieces = []
+    for _ in range(3):
+        pieces.append(x.to(cutlass.BFloat16).to(Float32))
+        x = select(cute.arch.fmax(x, -x) < math.inf, x - pieces[-1], 0.0)
+    pairs = pack_pair(pieces[0], pieces[1], cutlass.BFloat16), pack_pair(pieces[2], Float32(0), cutlass.BFloat16)
+    return vector_of([*pairs, Int32(0), Int32(0)], Int32)
+
+
 @cute.kernel
 def prepare(
     out: Operand,
@@ -95,6 +118,7 @@ def prepare(
     """Write the statistics, and zero the sum of dq. Padding, and a row with no keys, gets weights of 0.
 
     A large maximum is kept apart from the shift, since their sum would be too coarse; see softmax_limits.py.
+    LARGE_MAX is 0 just where the shift is all that a score needs, and only such a shift becomes terms.
     """
     thread = cute.arch.thread_idx()[0]
     query = _query(thread // 8, indices, sizes, tiling, granule)
@@ -105,12 +129,21 @@ def prepare(
         delta -= at(scratch.d_lse, Float32, row, 1)[0]
     is_empty, shift = (query.remaining <= 0) | (known[1] == 0), known[0] * scales.exponent
     is_large = cute.arch.fmax(shift, -shift) >= LARGE_SHIFT
+    is_large = ~is_empty & (is_large | ((LARGE_SHIFT + 64) / scales.exponent > LARGEST_TERM))
     shift = select(is_large, 0.0, shift) + cute.math.log2(known[1])
+    delta, large_max = select(is_empty, 0.0, delta), select(known[0] == 0, SMALLEST_MAX, known[0])
     if thread % 8 == 0:
         place = statistic_at(head, query.padded_row, 0, sizes)
         at(scratch.statistics, Float32, place + 8 * SHIFT, 1)[0] = select(is_empty, math.inf, shift)
-        at(scratch.statistics, Float32, place + 8 * DELTA, 1)[0] = select(is_empty, 0.0, delta)
-        at(scratch.statistics, Float32, place + 8 * LARGE_MAX, 1)[0] = select(~is_empty & is_large, known[0], 0.0)
+        at(scratch.statistics, Float32, place + 8 * DELTA, 1)[0] = delta
+        at(scratch.statistics, Float32, place + 8 * LARGE_MAX, 1)[0] = select(is_large, large_max, 0.0)
+    if cutlass.const_expr(tiling.folds):  # a row with no keys needs no shift: its scores are masked, or −∞
+        gain = select(thread % 8 == DELTA, -delta, select(is_empty | is_large, 0.0, -shift / scales.exponent))
+        place = (head * sizes.padded_len + (query.padded_row & -8)) * TERMS + thread % 8 * 32 + thread // 8 % 8 * 4
+        store_if(at(scratch.terms, Int32, place, 4), _as_terms(gain * 0.5), thread % 8 <= DELTA)
+    if cutlass.const_expr(tiling.is_ordered):  # noqa: SIM102
+        if thread == 0:
+            at(turn_at(scratch, head, query.padded_row, Int32(0), sizes), Int64, Int64(0), 1)[0] = Int64(0)
     if cutlass.const_expr(tiling.adds_dq):
         for pair in cutlass.range_constexpr(tiling.widths[0] // STRIP // 2):
             start = dq_at(head, 2 * pair + thread // 64, query.padded_row & -QUERIES, sizes, tiling)

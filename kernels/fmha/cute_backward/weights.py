@@ -3,6 +3,8 @@
 sm90/softmax.py says which elements of an accumulator a thread has. Its rows are held, and its columns streamed.
 """
 
+import functools
+import operator
 from typing import Any
 
 import cutlass
@@ -13,7 +15,7 @@ from runner.kernels.common.sm90.primitives import at, pack_pair
 from runner.kernels.common.sm90.softmax import Scales
 from runner.kernels.fmha.cute_backward.buffers import Buffers
 from runner.kernels.fmha.cute_backward.passes import Pass
-from runner.kernels.fmha.cute_backward.scratch import DELTA, KINDS, LARGE_MAX, SHIFT, Scratch, statistic_at
+from runner.kernels.fmha.cute_backward.scratch import DELTA, KINDS, LARGE_MAX, SHIFT, TERMS, Scratch, statistic_at
 from runner.kernels.fmha.cute_backward.work import Item, Sizes, head_in_batch
 
 
@@ -32,7 +34,7 @@ class Softmax:
     def __init__(
         self, buffers: Buffers, scratch: Scratch, item: Item, sizes: Sizes, scales: Scales, tiling: Pass, dtype: Any
     ) -> None:
-        self.pipeline, self.item, self.scales, self.tiling, self.dtype = buffers.statistics, item, scales, tiling, dtype
+        self.buffers, self.item, self.scales, self.tiling, self.dtype = buffers, item, scales, tiling, dtype
         self.p, self.ds = (cute.make_rmem_tensor(tiling.block // 4, Int32) for _ in range(2))
         if not tiling.holds_keys:  # then a thread's two queries never change
             head = head_in_batch(item.batch, item.held_head, sizes)
@@ -43,8 +45,8 @@ class Softmax:
             ]
 
     def _shared(self, step: Int32, kind: int, query: Int32, count: int) -> cute.Tensor:
-        slot = Int32(self.pipeline.tiles[None, self.pipeline.slot(step)].iterator.toint())
-        address = slot + 4 * ((query & -8) * len(KINDS) + 8 * kind + (query & 7))
+        slot = Int32(self.buffers.statistics[None, self.buffers.streamed[0].slot(step)].iterator.toint())
+        address = slot + 4 * (TERMS * self.tiling.block * self.tiling.folds + (query & -8) * len(KINDS) + 8 * kind + (query & 7))
         return cute.make_tensor(cute.make_ptr(Float32, address, cute.AddressSpace.smem, assumed_align=4 * count), count)
 
     def statistic(self, step: Int32, kind: int) -> list[Float32]:
@@ -61,42 +63,52 @@ class Softmax:
         mask = self.item.mask
         return [(mask.start(x) - first, Int32(x < mask.q_len) * mask.end(x) - first) for x in held_rows(self.item)]
 
-    def needs_care(self, step: Int32, first: Int32) -> Boolean:
-        """Whether this warp's part of the tile has anything masked, or a query whose maximum is large."""
-        block, mask = self.tiling.block, self.item.mask
-        top = self.item.held_row + (cute.arch.make_warp_uniform(cute.arch.warp_idx()) - 4) * 16
-        found = (mask.start(top + 15) > first) | (mask.end(top) < first + block) | (top + 15 >= mask.q_len)
+    def is_masked(self, first: Int32) -> Boolean:
+        """Whether this warp's part of the tile has anything masked."""
+        top, mask = self.item.held_row + (cute.arch.make_warp_uniform(cute.arch.warp_idx()) - 4) * 16, self.item.mask
+        return (mask.start(top + 15) > first) | (mask.end(top) < first + self.tiling.block) | (top + 15 >= mask.q_len)
+
+    def has_large_max(self, step: Int32) -> Boolean:
+        """Whether a query of the tile has. Asked before the step's multiplies start, since loads wait behind those."""
+        block = self.tiling.block
         if self.tiling.holds_keys:
-            self.pipeline.consumer_wait(step)
-            queries = [cutlass.min(start + cute.arch.lane_idx(), block - 1) for start in range(0, block, 32)]
-            maxima = [self._shared(step, LARGE_MAX, query, 1)[0] for query in queries]
+            count = 2 if block <= 64 else 4
+            own = self._shared(step, LARGE_MAX, cutlass.min(count * cute.arch.lane_idx(), block - count), count).load()
+            maxima = [own[index] for index in range(count)]
         else:
             maxima = self.of_rows[LARGE_MAX]
-        for value in maxima:
-            found |= value != 0
-        return cute.arch.vote_any_sync(found)
-
-    def release_statistics(self, step: Int32) -> None:
-        if self.tiling.holds_keys:
-            cute.arch.sync_warp()
-            self.pipeline.consumer_release(step)
+        return functools.reduce(operator.or_, (value != 0 for value in maxima))
 
     def find_ds(self, step: Int32, slopes: cute.Tensor, dp: cute.Tensor) -> None:
-        deltas = self.statistic(step, DELTA)
-        packed([slopes[index] * (dp[index] - delta) for index, delta in enumerate(deltas)], self.ds, self.dtype)
+        gaps = [dp[index] for index in range(cute.size(dp))]
+        if not self.tiling.folds:
+            gaps = list(map(operator.sub, gaps, self.statistic(step, DELTA)))
+        packed([slopes[index] * gap for index, gap in enumerate(gaps)], self.ds, self.dtype)
 
 
-def _weigh(state: Softmax, scores: cute.Tensor, step: Int32, first: Int32, with_care: bool) -> None:
-    tiling, shifts, weights = state.tiling, state.statistic(step, SHIFT), []
-    maxima, limits = (state.statistic(step, LARGE_MAX), state.visible(first)) if with_care else ([], [])
+def _exponents(state: Softmax, scores: cute.Tensor, step: Int32, has_large_max: bool) -> list[Float32]:
+    values, scale = [scores[index] for index in range(cute.size(scores))], state.scales.exponent
+    if not has_large_max and state.tiling.folds_shift:
+        return [x * scale for x in values]
+    shifts = state.statistic(step, SHIFT)
+    if has_large_max:
+        maxima = state.statistic(step, LARGE_MAX)
+        values = [softmax.saturate(x) - large for x, large in zip(values, maxima, strict=True)]
+        if state.tiling.folds_shift:
+            shifts = [softmax.select(large == 0, 0.0, shift) for shift, large in zip(shifts, maxima, strict=True)]
+    return [x * scale - shift for x, shift in zip(values, shifts, strict=True)]
+
+
+def _weigh(
+    state: Softmax, scores: cute.Tensor, step: Int32, first: Int32, is_masked: bool, has_large_max: bool
+) -> None:
+    tiling, weights, limits = state.tiling, [], state.visible(first) if is_masked else []
     limits = [(start - cute.arch.lane_idx() % 4 * 2, end - cute.arch.lane_idx() % 4 * 2) for start, end in limits]
     if tiling.has_softcap:
         softmax.apply_softcap(scores, state.scales.tanh)
-    for index, shift in enumerate(shifts):
-        score = scores[index]
-        relative = softmax.saturate(score) - maxima[index] if with_care else score
-        weight = softmax.exp2(relative * state.scales.exponent - shift)
-        if with_care:
+    for index, exponent in enumerate(_exponents(state, scores, step, has_large_max)):
+        score, weight = scores[index], softmax.exp2(exponent)
+        if is_masked:
             (start, end), column = limits[index >> 1 & 1], index // 4 * 8 + index % 2
             weight = softmax.select((start <= column) & (end > column), weight, 0.0)
         scores[index] = weight * (1 - score * score) if tiling.has_softcap else weight
@@ -106,9 +118,13 @@ def _weigh(state: Softmax, scores: cute.Tensor, step: Int32, first: Int32, with_
 
 
 @cute.jit
-def weigh(state: cutlass.Constexpr, scores: cute.Tensor, step: Int32, first: Int32, needs_care: Boolean) -> None:
+def weigh(
+    state: cutlass.Constexpr, scores: cute.Tensor, step: Int32, first: Int32, is_masked: Boolean, has_large_max: Boolean
+) -> None:
     """Fill `state.p`. Each score becomes its slope: its weight, times the soft cap's derivative."""
-    if needs_care:
-        _weigh(state, scores, step, first, True)
+    if cute.arch.vote_any_sync(has_large_max):
+        _weigh(state, scores, step, first, True, True)
+    elif cute.arch.vote_any_sync(is_masked):
+        _weigh(state, scores, step, first, True, False)
     else:
-        _weigh(state, scores, step, first, False)
+        _weigh(state, scores, step, first, False, False)

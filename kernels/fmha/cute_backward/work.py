@@ -44,6 +44,7 @@ class Item(NamedTuple):
     steps: Int32
     split: Int32
     padded_start: Int32  # of the sequence's queries in scratch memory
+    followed: Int32  # in an ordered pass, the block of the keys before also adds to the dq of tiles that start below this
 
 
 class Place(NamedTuple):
@@ -142,7 +143,10 @@ def own_item(indices: Indices, sizes: Sizes, tiling: Pass, granule: int) -> Item
     steps = Int32(row < mask.q_len) * (end - first) * count
     padded_start = _first_tile(sequence, number, granule, False) * granule
     streamed = starts[1], first_head, count, (end - 1) * tiling.block, steps
-    return Item(mask, batch, held_head, starts[0], row, *streamed, copy, padded_start)
+    followed = Int32(row > 0) * mask.end(row - 1)
+    if tiling.is_ordered and tiling.is_packed:  # with bad offsets there may be no such block, and a wait would not end
+        followed *= Int32(_packed_number(cutlass.max(index - 1, 0), HELD, True, indices, sizes) == number)
+    return Item(mask, batch, held_head, starts[0], row, *streamed, copy, padded_start, followed)
 
 
 def first_place(item: Item) -> Place:
