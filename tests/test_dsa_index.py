@@ -88,6 +88,20 @@ def test_cuda_compiles_for_hopper_with_its_multiplies_overlapped(dtype, h, range
     assert cubin.startswith(b"\x7fELF") and "serialized" not in report and "ignored" not in report
 
 
+@pytest.mark.parametrize(("h", "dtype"), [(64, FP8), (100, BF16)])
+def test_cuda_forward_emulated_where_lanes_share_a_query(h, dtype):
+    module = pytest.importorskip("runner.kernels.dsa_index.cuda_forward")
+    from emulator.launchers import nvrtc_launches
+
+    torch.manual_seed(0)
+    values = dsa_index.inputs(1, 9, 77, h, 32, dtype, CPU)
+    given, found = (*map(values.get, ("q", "weights", "k", "k_scale")), None, None), torch.full((1, 9, 77), math.nan)
+    with nvrtc_launches(module):
+        module.plan(*given)(*given, found)
+    exact = dsa_index.reference(**{name: x.double() for name, x in values.items()})
+    assert (found - exact).norm() < 1e-5 * exact.norm()
+
+
 def test_cuda_backward_emulated():
     module = pytest.importorskip("runner.kernels.dsa_index.cuda_backward")
     from emulator.launchers import nvrtc_launches

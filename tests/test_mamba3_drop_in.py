@@ -95,12 +95,16 @@ def test_optimiser_steps_give_mamba_ssms_losses(hopper, their_module):
 @pytest.mark.gpu
 @needs_mamba_ssm
 def test_the_module_decodes_what_it_would_prefill(hopper, their_module):
-    layer = drop_in.install()(128, is_mimo=True, chunk_size=16, layer_idx=0, device=hopper, dtype=BF16)
-    u = torch.randn(2, 50, 128, dtype=BF16, device=hopper)
+    their_step = their_module.Mamba3.step  # it needs rows of projections that 8 divides, which takes 8 heads
+    layer = drop_in.install()(256, is_mimo=True, chunk_size=16, layer_idx=0, device=hopper, dtype=BF16)
+    u = torch.randn(2, 50, 256, dtype=BF16, device=hopper)
     with torch.no_grad():
         layer.B_bias.normal_(), layer.C_bias.normal_()
         whole, cache = layer(u).float(), SimpleNamespace(seqlen_offset=0, key_value_memory_dict={})
         pieces = [layer(u[:, :40], inference_params=cache)]
-        cache.seqlen_offset = 40
+        prefilled, cache.seqlen_offset = copy.deepcopy(cache.key_value_memory_dict[0]), 40
         pieces += [layer(u[:, t : t + 1], inference_params=cache) for t in range(40, 50)]
         assert (torch.cat(pieces, 1) - whole)[:, 40:].norm() < 0.02 * whole[:, 40:].norm()
+        if their_module.mamba3_step_fn:  # their step goes on from our state too
+            y = their_step(layer, u[:, 40], *prefilled)[0]
+            assert (y - whole[:, 40]).norm() < 0.02 * whole[:, 40].norm()

@@ -2,6 +2,7 @@
 
 import ctypes
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,4 +41,13 @@ def plan(scores: Tensor, start: Tensor | None, end: Tensor | None, indices: Tens
         shared_bytes=SHARED_BYTES,
         device=scores.device,
     )
-    return lambda *tensors: launch((), describe(*tensors))
+    template = bytes(describe(scores, start, end, indices))
+
+    def run(scores: Tensor, start: Any, end: Any, indices: Tensor) -> None:
+        selection = Selection.from_buffer_copy(template)
+        selection.scores, selection.indices = scores.data_ptr(), indices.data_ptr()
+        if start is not None:
+            selection.start, selection.end = start.data_ptr(), end.data_ptr()
+        launch((), selection)
+
+    return run

@@ -155,7 +155,13 @@ DEVICE void produce(const Problem& p, const TensorMap& q, const TensorMap& k, Sh
   }
 }
 
-// The ReLU, the weighted sum over heads, and the store, for this thread's keys `key` and `key + 8`.
+// The sum of two lanes' `low` for the lower of them, and of their `high` for the other.
+DEVICE float trade(float low, float high, int apart) {
+  const bool is_high = threadIdx.x & apart;
+  return (is_high ? high : low) + __shfl_xor_sync(~0u, is_high ? low : high, apart);
+}
+
+// The ReLU, the weighted sum over heads, and the store. `query` and `key` are the first that this thread stores.
 template <bool EDGE>
 DEVICE void epilogue(const Problem& p, const Segment& segment, const float (&acc)[128], const float (&w)[32][2],
                    const float (&scale)[2], float* out, int query, int key) {
@@ -167,14 +173,14 @@ DEVICE void epilogue(const Problem& p, const Segment& segment, const float (&acc
     for (int j = octet; j < 32; j += OCTETS)
 #pragma unroll
       for (int i = 0; i < 4; ++i) sum[i] = fmaf(relu(acc[4 * j + i]), w[j][i % 2], sum[i]);
+    // With fewer than 8 queries, neighbouring lanes hold other heads of the same ones. Each ends with its own sums.
+    if (QUERIES < 8) sum[0] = trade(sum[0], sum[2], 2), sum[1] = trade(sum[1], sum[3], 2);
+    if (QUERIES < 4) sum[0] = trade(sum[0], sum[1], 1);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      // With fewer than 8 queries, neighbouring lanes hold other heads of the same ones.
-      if (QUERIES < 8) sum[i] += __shfl_xor_sync(~0u, sum[i], 2);
-      if (QUERIES < 4) sum[i] += __shfl_xor_sync(~0u, sum[i], 1);
+    for (int i = 0; i < (QUERIES < 8 ? QUERIES / 2 : 4); ++i) {
       const int down = 8 * octet + i % 2, across = 8 * (i / 2), s = query + down, t = key + across;
       float value = ELEMENT_BYTES == 1 ? sum[i] * scale[i / 2] : sum[i];
-      if (2 * (threadIdx.x % 4) >= QUERIES || (EDGE && (s >= p.sq || t >= p.sk))) continue;
+      if (EDGE && (s >= p.sq || t >= p.sk)) continue;
       if (EDGE && RANGES && (t < segment.start(p, s) || t >= segment.end(p, s))) value = MINUS_INFINITY;
       __stcs(out + (i64)down * p.sk + across, value);
     }
@@ -183,6 +189,7 @@ DEVICE void epilogue(const Problem& p, const Segment& segment, const float (&acc
 
 DEVICE void consume(const Problem& p, Shared shared, int group, i64 unit, i64 stop) {
   const int lane = threadIdx.x % 32, column = 2 * (lane % 4), row = threadIdx.x % 128 / 32 * 16 + lane / 4;
+  const int own_key = row + (QUERIES < 8 ? lane / 2 % 2 * 8 : 0), own_query = QUERIES < 4 ? lane % 2 : 0;
   PipelineState state;
   int q_parity = 0;
   float acc[128];
@@ -199,16 +206,16 @@ DEVICE void consume(const Problem& p, Shared shared, int group, i64 unit, i64 st
         const int place = QUERIES < 8 ? 8 * j + column : 8 * j;
         w[j][e] = weight(p, query + 8 * j % QUERIES + e, segment.batch, place / QUERIES);
       }
-    float* const out = segment.row(p, query);
+    float* const out = segment.row(p, query + own_query);
     barrier_wait(shared.q_full(group), q_parity);
     q_parity ^= 1;
 
     for (int tile = segment.live_first; tile < segment.live_last; ++tile, state.advance()) {
       if (ALTERNATES && state.stage % 2 != group) continue;
-      const int key = tile * KEYS + row;
+      const int key = tile * KEYS + own_key;
       float scale[2] = {1, 1};
       if (ELEMENT_BYTES == 1)
-        for (int r = 0; r < 2; ++r)
+        for (int r = 0; r < (QUERIES < 8 ? 1 : 2); ++r)
           scale[r] = p.k_scale[min(key + 8 * r, p.sk - 1) * p.scale_strides[0] + segment.batch * p.scale_strides[1]];
       const u64 keys = operand(shared.k(state.stage)), queries = operand(shared.q(group));
       barrier_wait(shared.k_full(state.stage), state.parity);
@@ -229,9 +236,9 @@ DEVICE void consume(const Problem& p, Shared shared, int group, i64 unit, i64 st
         if (!ALTERNATES && tile + 1 == segment.live_last) barrier_arrive(shared.q_free(group));
       }
       if (first_query + QUERIES <= p.sq && tile * KEYS >= segment.shared_start && (tile + 1) * KEYS <= segment.shared_end)
-        epilogue<false>(p, segment, acc, w, scale, out + key, query, key);
+        epilogue<false>(p, segment, acc, w, scale, out + key, query + own_query, key);
       else
-        epilogue<true>(p, segment, acc, w, scale, out + key, query, key);
+        epilogue<true>(p, segment, acc, w, scale, out + key, query + own_query, key);
     }
     if (ALTERNATES) {
       __syncwarp();

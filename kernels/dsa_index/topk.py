@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.kernels.common.devices import allocator
 from runner.kernels.common.layouts import power_of_two
 from runner.kernels.common.library import define, first_that_takes, imported
 from runner.kernels.common.plans import Run
@@ -53,10 +54,6 @@ def _plan_chunks(language: str, *arguments: Any) -> Run:
     def arguments_of_chunks(indices: Tensor, q: Tensor, weights: Tensor, k: Tensor, *others: Any) -> Iterator[Any]:
         """For each chunk, the inputs of its scores and the arguments of its selection."""
         scratch, k_scale, bounds = q.new_empty(1 + overlaps, room, dtype=torch.float32), others[0], others[1:]
-        if len(chunks) == 1:  # as in decoding, where slicing would take longer than the launches
-            ranges = for_each_item(q, *bounds)
-            yield (q, weights, k, k_scale, *ranges), (scratch[0, : b * sq * sk].view(b, sq, sk), *ranges, indices)
-            return
         for number, ((items, queries), shape) in enumerate(zip(chunks, shapes, strict=True)):
             scores = scratch[number % len(scratch), : shape[0] * shape[1] * sk].view(shape)
             ranges = [x if x is None else x[items, queries] for x in for_each_item(q, *bounds)]
@@ -71,8 +68,21 @@ def _plan_chunks(language: str, *arguments: Any) -> Run:
         for inputs, selection in arguments_of_chunks(q.new_empty(b, sq, topk, dtype=torch.int32), *tensors)
     ]
 
+    new_indices, new_scores = (
+        allocator((b, sq, topk), torch.int32, q.device),
+        allocator((room,), torch.float32, q.device),
+    )
+
+    def run_whole(*tensors: Any) -> Tensor:
+        """As in decoding, where slicing would take longer than the launches."""
+        (score, select), ranges = launches[0], for_each_item(tensors[0], *tensors[4:])
+        indices, scores = new_indices(), new_scores().as_strided((b, sq, sk), (sq * sk, sk, 1))
+        score(*tensors[:4], *ranges, scores)
+        select(scores, *ranges, indices)
+        return indices
+
     def run(*tensors: Any) -> Tensor:
-        indices, earlier = tensors[0].new_empty(b, sq, topk, dtype=torch.int32), ()
+        indices, earlier = new_indices(), ()
         for number, (inputs, selection) in enumerate(arguments_of_chunks(indices, *tensors)):
             score, select = launches[number]
             score(*inputs, selection[0], *earlier)
@@ -82,7 +92,7 @@ def _plan_chunks(language: str, *arguments: Any) -> Run:
                 select(*selection)
         return indices
 
-    return run
+    return run if len(chunks) > 1 else run_whole
 
 
 def _fake(q: Tensor, weights: Tensor, k: Tensor, k_scale: Any, start: Any, end: Any, topk: int) -> Tensor:
@@ -132,5 +142,8 @@ def index_topk(
         int32 [b,sq,topk]. A row's keys ascend, and are followed by −1 if it has too few. Of equal scores the first
         wins, and NaN counts as the largest.
     """
-    with torch.no_grad():  # indices have no gradient, so inputs may need one
-        return _index_topk(q, weights, k, k_scale, start, end, topk, language)
+    inputs = q, weights, k, k_scale
+    if any(getattr(x, "requires_grad", False) for x in inputs):  # indices have no gradient, so inputs may need one
+        with torch.no_grad():
+            return _index_topk(*inputs, start, end, topk, language)
+    return _index_topk(*inputs, start, end, topk, language)

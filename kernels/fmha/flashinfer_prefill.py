@@ -1,4 +1,4 @@
-"""FlashInfer: its single-request prefill, or for decoding, mixed lengths and pages its batch wrappers, planned ahead."""
+"""FlashInfer: its single-request prefill, or its batch wrappers for decoding, mixed lengths and pages."""
 
 from collections.abc import Callable
 from typing import Any

@@ -5,17 +5,19 @@ finds what each adds to the state, a short scan joins those, and a third compute
 """
 
 import ctypes
+import itertools
+import operator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from runner.kernels.common.devices import allocator
 from runner.kernels.common.nvrtc import launcher
 from runner.kernels.common.plans import Run
-from runner.kernels.mamba3_mimo.checks import by_name
+from runner.kernels.mamba3_mimo.checks import TENSORS, by_name
 from runner.kernels.mamba3_mimo.cuda_tools import addresses, expect_tiles, input_tiles, layer_macros, rows_like
-from runner.kernels.mamba3_mimo.operands import new_like
 
 FORWARD, SCAN = (Path(__file__).with_name(name) for name in ("forward.cu", "scan.cu"))
 BY_ADDRESS = ("q_bias", "k_bias", "mimo_v", "mimo_z", "mimo_o", "D", "adt", "dt", "trap")
@@ -62,20 +64,26 @@ def plan(*arguments: Any) -> Run:
         grid = {"blocks": sequences * H * -(-P * N // (4 * THREADS)), "threads": THREADS, "shared_bytes": 0}
         find_states, scan = walk(False), launcher(SCAN, "mamba3_scan", layer_macros(x), [], **grid, device=device)
 
+    # Each segment's state, total angle and decay, one after another. Each starts at a multiple of 16 bytes.
+    *starts, size = 0, *itertools.accumulate(sequences * segments * H * size for size in (P * N, A, 1))
+    new_y, new_scratch = allocator((B, S, H, P), x["v"].dtype, device), allocator((size,), torch.float32, device)
+    pick_tiles = operator.itemgetter(*map(TENSORS.index, ("q", "k", "v", "z" if "z" in x else "v", "angles")))
+    pick_others = operator.itemgetter(*map(TENSORS.index, BY_ADDRESS), -1)
+
     def run(*arguments: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        *tensors, carry, cu_seqlens = arguments
-        x = by_name(tensors)
-        y, new = new_like(x["v"], cu_seqlens is not None), x["dt"].new_empty
-        final, total_angle = (new(sequences, H, P, N), new(sequences, H, A)) if return_state else (None, None)
-        tiles = addresses(x["q"], x["k"], x["v"], x.get("z", x["v"]), x["angles"])
-        given = addresses(*map(x.get, BY_ADDRESS), cu_seqlens)
+        y, final, total_angle = new_y() if arguments[-1] is None else new_y().zero_(), None, None
+        if return_state:
+            final, total_angle = (y.new_empty(sequences, H, *shape, dtype=torch.float32) for shape in ((P, N), (A,)))
+        pointers, ends, out = addresses(*arguments), addresses(arguments[-2], final, total_angle), y.data_ptr()
+        tiles, given = pick_tiles(pointers), pick_others(pointers)
         if segments == 1:
-            find_outputs(tiles, _Forward((*given, *addresses(carry, final, total_angle, None, y)), S, 1))
+            find_outputs(tiles, _Forward((*given, *ends, None, out), S, 1))
             return y, final, total_angle
-        scratch = [new(sequences * segments * H * size) for size in (P * N, A, 1)]
-        find_states(tiles, _Forward((*given, *addresses(None, *scratch, None)), S, segments))
-        scan((), _Scan(addresses(*scratch, carry, final, total_angle), segments))
-        find_outputs(tiles, _Forward((*given, *addresses(scratch[0], None, None, None, y)), S, segments))
+        scratch = new_scratch()
+        parts = [scratch.data_ptr() + 4 * start for start in starts]
+        find_states(tiles, _Forward((*given, None, *parts, None), S, segments))
+        scan((), _Scan((*parts, *ends), segments))
+        find_outputs(tiles, _Forward((*given, parts[0], None, None, None, out), S, segments))
         return y, final, total_angle
 
     return run

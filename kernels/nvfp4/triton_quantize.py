@@ -10,8 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from runner.kernels.common.checks import expect
+from runner.kernels.common.devices import allocator
+from runner.kernels.common.plans import Run, planned
 from runner.kernels.common.triton_ptx import can_prefetch, prefetch, saturated_fma, shift_in_sign
-from runner.kernels.common.triton_tools import on_device_of
+from runner.kernels.common.triton_tools import Launcher
 from runner.kernels.nvfp4.scale_layout import padded_shape, scale_offsets
 
 WHOLE = tl.constexpr(2.0**23)
@@ -100,6 +102,38 @@ def _quantize(
     tl.store(Scales + scale_offsets(rows, blocks, K), tl.where(amax == amax, byte, 0x7F), blocks < PADDED)
 
 
+def plan(
+    x: Tensor, global_scale: Tensor, rows: int = 16, blocks: int = 16, warps: int = 4, ahead_kib: int = 4096
+) -> Run:
+    """`quantize` for tensors laid out as these are."""
+    if x.ndim != 2 or x.shape[1] % 16:
+        raise ValueError(f"expected x [M,K] with 16 dividing K; got {list(x.shape)}")
+    expect(x, (torch.bfloat16, torch.float16))
+    if (global_scale.numel(), global_scale.dtype, global_scale.device) != (1, torch.float32, x.device):
+        raise ValueError(f"global_scale must be one fp32 number on {x.device}")
+    if max(x.shape) > 2**30 or 128 % rows:
+        raise NotImplementedError("takes M and K up to 2^30, and `rows` that divide 128")
+    (m, k), shape = x.shape, padded_shape(*x.shape)
+    if not x.numel():
+        return lambda x, _: (x.new_empty(m, k // 2, dtype=torch.uint8), x.new_empty(shape, dtype=torch.uint8))
+    programs = shape[0] // rows * triton.cdiv(shape[1], blocks)
+    ahead = max(ahead_kib, 0) * 1024 // (2 * k) if x.is_contiguous() and can_prefetch(x) else 0
+    # A fused multiply-add would skip a rounding that the format specifies.
+    options = {"num_warps": warps, "enable_fp_fusion": False}
+    launch = Launcher(_quantize, programs, x, x.stride(), m, k, rows, blocks, ahead, **options)
+    new_codes, new_scales = allocator((m, k // 16), torch.int64, x.device), allocator(shape, torch.uint8, x.device)
+
+    def run(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
+        codes, scales = new_codes(), new_scales()
+        launch(x, global_scale, codes, scales)
+        return codes.view(torch.uint8), scales
+
+    return run
+
+
+_planned = planned(plan)
+
+
 def quantize(
     x: Tensor, global_scale: Tensor, *, rows: int = 16, blocks: int = 16, warps: int = 4, ahead_kib: int = 4096
 ) -> tuple[Tensor, Tensor]:
@@ -112,32 +146,4 @@ def quantize(
     Returns:
         uint8 codes [M,K/2], and uint8 block scales [128·⌈M/128⌉, 4·⌈K/64⌉] in the 128×4 layout.
     """
-    if x.ndim != 2 or x.shape[1] % 16:
-        raise ValueError(f"expected x [M,K] with 16 dividing K; got {list(x.shape)}")
-    expect(x, (torch.bfloat16, torch.float16))
-    if (global_scale.numel(), global_scale.dtype, global_scale.device) != (1, torch.float32, x.device):
-        raise ValueError(f"global_scale must be one fp32 number on {x.device}")
-    if max(x.shape) > 2**30 or 128 % rows:
-        raise NotImplementedError("takes M and K up to 2^30, and `rows` that divide 128")
-    (m, k), shape = x.shape, padded_shape(*x.shape)
-    codes, scales = x.new_empty(m, k // 16, dtype=torch.int64), x.new_empty(shape, dtype=torch.uint8)
-    if x.numel():
-        with on_device_of(x):
-            grid = (shape[0] // rows * triton.cdiv(shape[1], blocks),)
-            ahead = max(ahead_kib, 0) * 1024 // (2 * k) if x.is_contiguous() and can_prefetch(x) else 0
-            # A fused multiply-add would skip a rounding that the format specifies.
-            _quantize[grid](
-                x,
-                global_scale,
-                codes,
-                scales,
-                x.stride(),
-                m,
-                k,
-                rows,
-                blocks,
-                ahead,
-                num_warps=warps,
-                enable_fp_fusion=False,
-            )
-    return codes.view(torch.uint8) if k else x.new_empty(m, 0, dtype=torch.uint8), scales
+    return _planned((x, global_scale), rows, blocks, warps, ahead_kib)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from runner.kernels.common.library import define_choice, without_plan
+from runner.kernels.common.library import define_choice, plan_in, without_plan
 
 
 def _new_quantized(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -21,7 +21,7 @@ _nvfp4_quantize = define_choice(
     "Tensor x, Tensor global_scale",
     "(Tensor, Tensor)",
     _new_quantized,
-    triton=without_plan("nvfp4.triton_quantize:quantize", 2),
+    triton=plan_in("nvfp4.triton_quantize:plan"),
 )
 _nvfp4_decode = define_choice(
     "nvfp4_decode",

@@ -68,7 +68,9 @@ class Products:
         for index in range(width // 4):
             part, piece, lower = index // 16, index // 2 % 8, index % 2
             address = start + (part * HELD + 8 * lower) * 128 + 16 * (piece ^ thread % 32 // 4)
-            pairs[index] = cute.make_tensor(cute.make_ptr(Int32, address, cute.AddressSpace.smem, assumed_align=4), 1)[0]
+            pairs[index] = cute.make_tensor(cute.make_ptr(Int32, address, cute.AddressSpace.smem, assumed_align=4), 1)[
+                0
+            ]
         return _as_operand(pairs, self.scoring_from_registers, width, self.dtype)
 
     def _terms(self, kind: int, step: Int32) -> tuple[Any, ...]:

@@ -135,7 +135,9 @@ def _read_turn(address: Int64) -> Int32:
 
 
 @cute.jit
-def send(buffers: Buffers, number: Int32, scratch: Scratch, item: Item, sizes: Sizes, tiling: cutlass.Constexpr) -> None:
+def send(
+    buffers: Buffers, number: Int32, scratch: Scratch, item: Item, sizes: Sizes, tiling: cutlass.Constexpr
+) -> None:
     """The spare warp of that warpgroup.
 
     In an ordered pass, a block waits for the one that has the keys before its own, which has a lower index and so has

@@ -71,6 +71,7 @@ class Pass:
     def in_registers(self) -> int:
         """How many of the held pair are read into registers once, which spares shared memory."""
         import os
+
         return int(os.environ.get("IN_REGS", 0))
 
     @property
@@ -111,7 +112,12 @@ def granule(passes: tuple[Pass, ...]) -> int:
 def _largest(
     dims: tuple[int, int], gives: tuple[str, ...], block: int | None, dq_path: str | None, options: dict[str, Any]
 ) -> Pass:
-    depths = [(3, 3), (3, 2), (2, 2), *([] if "dv" in gives else [(2, 1)])]  # without dv, the second is needed only briefly
+    depths = [
+        (3, 3),
+        (3, 2),
+        (2, 2),
+        *([] if "dv" in gives else [(2, 1)]),
+    ]  # without dv, the second is needed only briefly
     blocks, paths = (block,) if block else (128, 96, 64, 48, 32, 16), (dq_path,) if dq_path else DQ_PATHS
     for rows, path, stages in itertools.product(blocks, paths, depths):
         if (found := Pass(*dims, gives, rows, stages, path, **options)).fits:

@@ -34,9 +34,7 @@ def describe(
     ]
 
 
-def _copy_statistics(
-    target: cute.Tensor, scratch: Scratch, query: Int64, tiling: Pass, barrier: cute.Pointer
-) -> None:
+def _copy_statistics(target: cute.Tensor, scratch: Scratch, query: Int64, tiling: Pass, barrier: cute.Pointer) -> None:
     """The terms go first, which keeps their alignment."""
     start, signal = Int32(target.iterator.toint()), Int32(barrier.toint())
     with cute.arch.elect_one():

@@ -3,9 +3,9 @@
 The statistics are fp32 [head, query / 8, kind, query % 8], so that a tile's are one run of bytes. The sum of dq is fp32
 [head, strip of 16 channels, query / 8, lane, 4], which is how a warp's registers hold the transpose of dq.
 
-Where a pass folds, the shift and delta are also *terms*: bf16 [head, query / 8, kind, query % 8, 8], whose rows each add
-up to half of what the scores or dP are to gain. The tensor cores multiply them by ones, twice over. A thread that read
-its statistics from shared memory instead would wait there behind its own multiplies.
+Where a pass folds, the shift and delta are also *terms*: bf16 [head, query / 8, kind, query % 8, 8], whose rows
+add up to half of what the scores or dP are to gain. The tensor cores multiply them by ones, twice over. A thread that
+read its statistics from shared memory instead would wait there behind its own multiplies.
 """
 
 import math

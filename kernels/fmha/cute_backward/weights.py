@@ -46,7 +46,9 @@ class Softmax:
 
     def _shared(self, step: Int32, kind: int, query: Int32, count: int) -> cute.Tensor:
         slot = Int32(self.buffers.statistics[None, self.buffers.streamed[0].slot(step)].iterator.toint())
-        address = slot + 4 * (TERMS * self.tiling.block * self.tiling.folds + (query & -8) * len(KINDS) + 8 * kind + (query & 7))
+        address = slot + 4 * (
+            TERMS * self.tiling.block * self.tiling.folds + (query & -8) * len(KINDS) + 8 * kind + (query & 7)
+        )
         return cute.make_tensor(cute.make_ptr(Float32, address, cute.AddressSpace.smem, assumed_align=4 * count), count)
 
     def statistic(self, step: Int32, kind: int) -> list[Float32]:
