@@ -74,6 +74,7 @@ def dense_backward() -> None:
     for sizes, drawing, options in (
         ((2, 6, 2, 77, 203, 128), {}, {"head_splits": 1}),
         ((5, 8, 2, 90, 130, 40), {"lengths": "packed"}, {"window": 50, "softcap": 30.0}),
+        ((3, 2, 2, 300, 300, 64), {"lengths": "packed"}, {}),
         ((3, 4, 2, 77, 203, 200), {"lengths": "padded"}, {}),
     ):
         values = fmha.inputs(*sizes, BF16, GPU, **drawing)

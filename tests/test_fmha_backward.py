@@ -46,6 +46,7 @@ MANY = [
     ((2, 4, 4, 600, 600, 192), BF16, {"value_dim": 128}, CAUSAL, {}),
     ((40, 8, 2, 300, 300, 128), BF16, PACKED | {"token_major": True}, CAUSAL, {}),
     ((40, 8, 2, 300, 300, 128), BF16, PACKED, CAUSAL, {"deterministic": True}),
+    ((2, 4, 4, 2100, 2500, 64), FP16, {}, {"window": 700}, {"deterministic": True}),
     ((9, 9, 3, 300, 500, 64), BF16, PADDED, CAUSAL, {}),
 ]
 
@@ -216,8 +217,9 @@ def test_pytorchs_switch_orders_the_additions_to_dq(dry, deterministic_algorithm
 
 
 @pytest.mark.gpu
-def test_the_same_bits_on_every_run(hopper, deterministic_algorithms):
-    values = fmha.inputs(2, 8, 1, 3000, 3000, 128, BF16, hopper)
+@pytest.mark.parametrize(("kv_heads", "head_dim"), [(1, 128), (8, 64), (4, 256)])
+def test_the_same_bits_on_every_run(hopper, deterministic_algorithms, kv_heads, head_dim):
+    values = fmha.inputs(2, 8, kv_heads, 3000, 3000, head_dim, BF16, hopper)
     upstream = upstream_for(values)
     first, *others = (gradients(ops.attention, values, upstream, causal=True) for _ in range(10))
     assert all(all(map(torch.equal, first, other)) for other in others)
@@ -269,7 +271,7 @@ def test_bad_knobs_are_refused_in_the_forward(dry, knobs, words):
         forward.attention(q.requires_grad_(), k, v, **knobs)
 
 
-@pytest.mark.parametrize("head_dim", [128, 256])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_it_compiles_for_hopper_with_no_spill(head_dim):
     pytest.importorskip("triton")  # for its ptxas
     passes = choose(head_dim, head_dim, False)

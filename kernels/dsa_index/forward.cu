@@ -7,7 +7,7 @@
 //
 // With ALTERNATES, one warpgroup can hold all the queries, as in decoding. Both then do, and take every other tile.
 //
-// With SELECTS, two spare warps meanwhile find the top-k of the scores that the launch before wrote. Scores outside a
+// With SELECTS, three spare warps meanwhile find the top-k of the scores that the launch before wrote. Scores outside a
 // row's range are then never read, and may be left unwritten.
 //
 // Macros: ELEMENT, ELEMENT_BYTES, STEPS (32-byte steps along d), HEADS (a power of two), STAGES, RANGES,
@@ -117,7 +117,8 @@ DEVICE void fill(const Problem& p, float* row, int first_tile, int last_tile) {
     for (int t = first_tile * KEYS + lane; t < stop; t += 32) __stcs(row + t, x);
 }
 
-// Warp 0 loads keys, warp 1 loads queries, and warps 2 and 3 fill the tiles that no row's range reaches.
+// Warp 0 loads keys, warp 1 loads queries, and warps 2 and 3 fill the tiles that no row's range reaches. With SELECTS,
+// warp 0 does all the loading.
 DEVICE void produce(const Problem& p, const TensorMap& q, const TensorMap& k, Shared shared, i64 unit, i64 stop) {
   const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
   constexpr int CHUNK_WIDTH = 128 / ELEMENT_BYTES;
@@ -125,15 +126,7 @@ DEVICE void produce(const Problem& p, const TensorMap& q, const TensorMap& k, Sh
   int q_parity = 0;
   while (unit < stop) {
     const Segment segment(p, unit, stop);
-    if (warp == 0 && lane == 0) {
-      for (int tile = segment.live_first; tile < segment.live_last; ++tile, state.advance()) {
-        const u32 full = shared.k_full(state.stage);
-        barrier_wait(shared.k_free(state.stage), state.parity ^ 1);
-        barrier_expect(full, CHUNKS * K_CHUNK);
-        for (int c = 0; c < CHUNKS; ++c)
-          tma_load(shared.k(state.stage) + c * K_CHUNK, k, full, c * CHUNK_WIDTH, tile * KEYS, 0, segment.batch);
-      }
-    } else if (warp == 1 && lane == 0 && segment.live_first < segment.live_last) {
+    if (warp == !SELECTS && lane == 0 && segment.live_first < segment.live_last) {
       q_parity ^= 1;
       // There is no room for a second set of queries, so the next one waits in L2.
       for (int part = 0; part < 2 * CHUNKS; ++part)
@@ -144,6 +137,15 @@ DEVICE void produce(const Problem& p, const TensorMap& q, const TensorMap& k, Sh
         barrier_expect(full, CHUNKS * Q_CHUNK);
         for (int c = 0; c < CHUNKS; ++c)
           tma_load(shared.q(group) + c * Q_CHUNK, q, full, c * CHUNK_WIDTH, segment.query + group * GROUP_OFFSET, 0, segment.batch);
+      }
+    }
+    if (warp == 0 && lane == 0) {
+      for (int tile = segment.live_first; tile < segment.live_last; ++tile, state.advance()) {
+        const u32 full = shared.k_full(state.stage);
+        barrier_wait(shared.k_free(state.stage), state.parity ^ 1);
+        barrier_expect(full, CHUNKS * K_CHUNK);
+        for (int c = 0; c < CHUNKS; ++c)
+          tma_load(shared.k(state.stage) + c * K_CHUNK, k, full, c * CHUNK_WIDTH, tile * KEYS, 0, segment.batch);
       }
     } else if (RANGES && !SELECTS && warp >= 2) {
       for (int s = segment.query + warp - 2; s < min(segment.query + 2 * QUERIES, p.sq); s += 2) {
@@ -263,8 +265,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) dsa_index_forward(
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);  // tells the compiler that a warp agrees on it
   if (group == 2) {
     setmaxnreg_dec<40>();
-    if (SELECTS && threadIdx.x >= 320)
-      Team<64, 3>{*(SelectionMemory*)(memory + (shared.selection() - shared_address(memory)))}.select_rows(p.earlier);
+    if (SELECTS && threadIdx.x >= 288)
+      Team<96, 3>{*(SelectionMemory*)(memory + (shared.selection() - shared_address(memory)))}.select_rows(p.earlier);
     else
       produce(p, q, k, shared, unit, stop);
   } else {

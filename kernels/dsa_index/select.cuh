@@ -66,7 +66,8 @@ DEVICE u32 warp_inclusive_sum(u32 x) {
 template <int THREADS, int BARRIER>
 struct Team {
   // A thread's loads at a time. A small team needs many to hide their latency, and has few registers.
-  static constexpr int GATHERS_IN_FLIGHT = THREADS < 256 ? 8 : 4, RUNS_IN_FLIGHT = THREADS < 256 ? 3 : 4;
+  static constexpr int SAMPLES_IN_FLIGHT = THREADS < 256 ? 6 : 1024 / THREADS;
+  static constexpr int GATHERS_IN_FLIGHT = THREADS < 512 ? 8 : 3584 / THREADS, RUNS_IN_FLIGHT = THREADS < 256 ? 3 : 4;
   SelectionMemory& memory;
 
   DEVICE static int thread() { return threadIdx.x % THREADS; }
@@ -158,17 +159,17 @@ struct Team {
     sync();
   }
 
-  // Sets keys[i] from the score load(i), for i below `count`. Up to the end of a batch, the last is repeated.
-  template <class Load>
+  // Sets keys[i] from the score load(i), for i below `count`.
+  template <int IN_FLIGHT, class Load>
   DEVICE void fill_keys(int count, Load load) const {
-    static_assert(CANDIDATES % (GATHERS_IN_FLIGHT * THREADS) == 0);
 #pragma unroll 1
-    for (int first = thread(); first < count; first += GATHERS_IN_FLIGHT * THREADS) {
-      u32 bits[GATHERS_IN_FLIGHT];
+    for (int first = thread(); first < count; first += IN_FLIGHT * THREADS) {
+      u32 bits[IN_FLIGHT];
 #pragma unroll
-      for (int j = 0; j < GATHERS_IN_FLIGHT; ++j) bits[j] = load(min(first + j * THREADS, count - 1));
+      for (int j = 0; j < IN_FLIGHT; ++j) bits[j] = load(min(first + j * THREADS, count - 1));
 #pragma unroll
-      for (int j = 0; j < GATHERS_IN_FLIGHT; ++j) memory.keys[first + j * THREADS] = key_of(bits[j]);
+      for (int j = 0; j < IN_FLIGHT; ++j)
+        if (first + j * THREADS < count) memory.keys[first + j * THREADS] = key_of(bits[j]);
     }
     sync();
   }
@@ -179,7 +180,7 @@ struct Team {
     const int samples = length / stride;
     const float expected = __fdividef(topk + stride, stride);
     const int rank = expected + 3.5f * expected * rsqrtf(expected);  // 3.5 standard deviations to spare
-    fill_keys(samples, [&](int i) {
+    fill_keys<SAMPLES_IN_FLIGHT>(samples, [&](int i) {
       // The offset is scrambled, so that no period in the scores biases the sample. The load brings its line to L2.
       const int place = row.first + i * stride + __umulhi(i * 0x9E3779B9u, stride);
       u32 bits;
@@ -250,7 +251,7 @@ struct Team {
       if (count > CANDIDATES) return 0;
     }
     const u32* const by_index = row.bits - row.index(0);
-    fill_keys(count, [&](int i) { return __ldg(by_index + memory.indices[i]); });
+    fill_keys<GATHERS_IN_FLIGHT>(count, [&](int i) { return __ldg(by_index + memory.indices[i]); });
     return count;
   }
 

@@ -33,10 +33,8 @@ def _chunks(b: int, sq: int, h: int, rows: int) -> list[Chunk]:
     return [(items, queries) for items in _cut(b, 1) for queries in _cut(sq, rows, 512 // power_of_two(h))]
 
 
-def _hides_selection(q: Tensor, sk: int, has_ranges: bool) -> bool:
-    """Whether a row's multiplies take longer than two warps need to select from it. Both are in an SM's cycles."""
-    if q.itemsize == 2 and not has_ranges:  # measured: this build of the scores loses more than the overlap saves
-        return False
+def _hides_selection(q: Tensor, sk: int) -> bool:
+    """Whether a row's multiplies take longer than three warps need to select from it. Both are in an SM's cycles."""
     multiplies = sk * power_of_two(q.shape[2]) * q.shape[3] * q.itemsize / 4096
     return multiplies >= 0.6 * sk + 35000
 
@@ -44,9 +42,8 @@ def _hides_selection(q: Tensor, sk: int, has_ranges: bool) -> bool:
 def _plan_chunks(language: str, *arguments: Any) -> Run:
     *tensors, topk = arguments
     q, (sq, b, h, _), sk = tensors[0], tensors[0].shape, len(tensors[2])
-    has_ranges = tensors[4] is not None
     # Where it can, the launch that scores a chunk also selects from the chunk before, so two are kept.
-    overlaps = language == "cuda" and b * sq * sk > SCRATCH >= 2 * sk and _hides_selection(q, sk, has_ranges)
+    overlaps = language == "cuda" and b * sq * sk > SCRATCH >= 2 * sk and _hides_selection(q, sk)
     chunks = _chunks(b, sq, h, SCRATCH // (1 + overlaps) // sk)
     shapes = [(items.stop - items.start, queries.stop - queries.start, sk) for items, queries in chunks]
     room = -(-shapes[0][0] * shapes[0][1] * sk // 8) * 8

@@ -14,13 +14,13 @@ from cutlass import BFloat16, Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from runner.kernels.common.sm90.epilogue import runs_of, store_if, vector_of
-from runner.kernels.common.sm90.multiply import SOURCES, issue, product_of
+from runner.kernels.common.sm90.multiply import issue, product_of
 from runner.kernels.common.sm90.primitives import Operand, at
 from runner.kernels.common.sm90.softmax import Scales, row_of
 from runner.kernels.common.sm90.tiling import ROWS
 from runner.kernels.fmha.cute_backward.buffers import Buffers, transposed
 from runner.kernels.fmha.cute_backward.dq import DqSum
-from runner.kernels.fmha.cute_backward.passes import HELD, Pass
+from runner.kernels.fmha.cute_backward.passes import Pass
 from runner.kernels.fmha.cute_backward.scratch import DELTA, SHIFT, TERMS, Scratch, row_at
 from runner.kernels.fmha.cute_backward.weights import Softmax, held_rows, weigh
 from runner.kernels.fmha.cute_backward.work import Item, Place, Sizes, first_place, next_place
@@ -46,8 +46,7 @@ class Products:
     def __init__(self, buffers: Buffers, tiling: Pass, dtype: Any) -> None:
         self.buffers, self.tiling, self.dtype = buffers, tiling, dtype
         self.summed = [which for which, wanted in enumerate((tiling.needs_ds, tiling.sums_dv)) if wanted]
-        self.scoring, self.scoring_from_registers = (product_of(dtype, tiling.block, path) for path in SOURCES)
-        self.folding, self.held = product_of(BFloat16, tiling.block, "registers"), list[cute.Tensor]()
+        self.scoring, self.folding = product_of(dtype, tiling.block), product_of(BFloat16, tiling.block, "registers")
         self.summing = [product_of(dtype, width, "registers", transposed="b") for width in tiling.widths]
         self.sums = {}
         for which in self.summed:
@@ -55,23 +54,6 @@ class Products:
             self.sums[which] = cute.make_rmem_tensor(shape, Float32)
             self.sums[which].fill(0.0)
         self.number = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] // 128) - 1
-
-    def read_held(self, which: int) -> cute.Tensor:
-        """This warpgroup's half, once it has come, as the left operand of its scores."""
-        pipeline, width = self.buffers.held[which], self.tiling.widths[which]
-        pipeline.consumer_wait(Int32(0))
-        if which >= self.tiling.in_registers:
-            whole, halves = self.scoring.get_slice(0), cute.flat_divide(pipeline.tiles, (ROWS, width))
-            return whole.make_fragment_A(whole.partition_A(halves))[None, None, None, self.number, 0, 0]
-        pairs, thread = cute.make_rmem_tensor(width // 4, Int32), cute.arch.thread_idx()[0] - 128
-        start = Int32(pipeline.tiles.iterator.toint()) + thread // 32 * 2048 + thread % 32 // 4 * 128 + thread % 4 * 4
-        for index in range(width // 4):
-            part, piece, lower = index // 16, index // 2 % 8, index % 2
-            address = start + (part * HELD + 8 * lower) * 128 + 16 * (piece ^ thread % 32 // 4)
-            pairs[index] = cute.make_tensor(cute.make_ptr(Int32, address, cute.AddressSpace.smem, assumed_align=4), 1)[
-                0
-            ]
-        return _as_operand(pairs, self.scoring_from_registers, width, self.dtype)
 
     def _terms(self, kind: int, step: Int32) -> tuple[Any, ...]:
         """The product of ones and that statistic's terms; see scratch.py. Both halves of its depth are one memory."""
@@ -88,12 +70,13 @@ class Products:
 
     def issue_scores(self, which: int, step: Int32) -> cute.Tensor:
         """Once the step's tile has come. Where the pass folds, they are less the shift, or dP is less delta."""
-        product = self.scoring_from_registers if which < self.tiling.in_registers else self.scoring
-        whole, pipeline = product.get_slice(0), self.buffers.streamed[which]
+        whole, pipeline = self.scoring.get_slice(0), self.buffers.streamed[which]
+        halves = cute.flat_divide(self.buffers.held[which].tiles, (ROWS, self.tiling.widths[which]))
+        a = whole.make_fragment_A(whole.partition_A(halves))[None, None, None, self.number, 0, 0]
         b = whole.make_fragment_B(whole.partition_B(pipeline.tiles))[None, None, None, pipeline.slot(step)]
-        scores = cute.make_rmem_tensor(product.partition_shape_C((ROWS, self.tiling.block)), Float32)
+        scores = cute.make_rmem_tensor(self.scoring.partition_shape_C((ROWS, self.tiling.block)), Float32)
         folds = self.tiling.folds if which else self.tiling.folds_shift
-        issue(product, scores, self.held[which], b, False, *[self._terms((SHIFT, DELTA)[which], step)] if folds else [])
+        issue(self.scoring, scores, a, b, False, *[self._terms((SHIFT, DELTA)[which], step)] if folds else [])
         return scores
 
     def issue_sum(self, which: int, step: Int32, pairs: cute.Tensor) -> None:
@@ -134,14 +117,17 @@ def _step(
     dp, is_masked = products.issue_scores(1, step), state.is_masked(place.row)
     warpgroup.wait_group(1)
     weigh(state, scores, step, place.row, is_masked, has_large_max)
-    if sums_dv:
+    has_early_dv = sums_dv and not products.tiling.packs_late
+    if has_early_dv:
         products.issue_sum(1, step, state.p)
-    warpgroup.wait_group(int(sums_dv))
+    warpgroup.wait_group(int(has_early_dv))
     if not sums_dv:
         second.consumer_release(step)
     state.find_ds(step, scores, dp)
     if dq:  # first, or ptxas puts dS off until the share's registers are taken too
         dq.publish(step, state.ds, before is not None)
+    if products.tiling.packs_late:
+        products.issue_sum(1, step, state.p)
     shares = dq.issue(step - 1) if dq and before else []
     products.issue_sum(0, step, state.ds)
     warpgroup.wait_group(1)
@@ -181,7 +167,8 @@ def _sum_held_and_dq(products: cutlass.Constexpr, state: cutlass.Constexpr, dq: 
 def _work(products: Products, scratch: Scratch, item: Item, sizes: Sizes, scales: Scales) -> None:
     buffers, tiling, dtype = products.buffers, products.tiling, products.dtype
     state = Softmax(buffers, scratch, item, sizes, scales, tiling, dtype)
-    products.held += [products.read_held(which) for which in range(1 + tiling.needs_ds)]
+    for pipeline in filter(None, buffers.held):
+        pipeline.consumer_wait(Int32(0))
     if tiling.adds_dq:
         _sum_held_and_dq(products, state, DqSum(buffers, scratch.dq, item, sizes, tiling, dtype), item)
     else:

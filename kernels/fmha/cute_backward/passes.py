@@ -68,13 +68,6 @@ class Pass:
         return 3 * self.holds_keys + 8 * self.folds
 
     @property
-    def in_registers(self) -> int:
-        """How many of the held pair are read into registers once, which spares shared memory."""
-        import os
-
-        return int(os.environ.get("IN_REGS", 0))
-
-    @property
     def widths(self) -> tuple[int, int]:
         """Of a pair's tiles."""
         return padded(self.head_dim), padded(self.value_dim)
@@ -92,12 +85,20 @@ class Pass:
         per_row += self.adds_dq * (4 * HELD + 4 * first * (self.dq_path == "shared"))
         return 2 * HELD * (first + second * self.needs_ds) + self.block * per_row + BARRIER_BYTES
 
+    def _has_registers(self, packs_late: bool) -> bool:
+        sums = (self.widths[0] * self.needs_ds + self.widths[1] * self.sums_dv) // 2
+        scores = self.block // 4 * (2 + 2 * self.needs_ds + (self.sums_dv and not packs_late))
+        dq = (math.prod(self.dq_share) + self.block) // 2 if self.adds_dq else 0
+        return sums + max(scores, dq) + SPARE_REGISTERS <= REGISTERS
+
+    @property
+    def packs_late(self) -> bool:
+        """Whether P is rounded only together with dS. Then dV starts later, and a larger tile fits the registers."""
+        return self.folds_shift and self.widths == (ROWS, ROWS) and not self._has_registers(False)
+
     @property
     def fits(self) -> bool:
-        sums = (self.widths[0] * self.needs_ds + self.widths[1] * self.sums_dv) // 2
-        scores = self.block // 4 * (2 + 2 * self.needs_ds + self.sums_dv)
-        dq = (math.prod(self.dq_share) + self.block) // 2 if self.adds_dq else 0
-        return self.shared_bytes <= SHARED_MEMORY and sums + max(scores, dq) + SPARE_REGISTERS <= REGISTERS
+        return self.shared_bytes <= SHARED_MEMORY and self._has_registers(self.packs_late)
 
 
 def padded(channels: int) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
+from cutlass._mlir.dialects import llvm
 
 from runner.kernels.common.sm90 import softmax
 from runner.kernels.common.sm90.primitives import at, pack_pair
@@ -20,8 +21,8 @@ from runner.kernels.fmha.cute_backward.work import Item, Sizes, head_in_batch
 
 
 def held_rows(item: Item) -> list[Int32]:
-    """This thread's two."""
-    thread = cute.arch.thread_idx()[0] - 128
+    """This thread's two. Its number is read afresh, or all that follows from it would be kept in registers."""
+    thread = Int32(llvm.inline_asm(Int32.mlir_type, [], "mov.u32 $0, %tid.x;", "=r", has_side_effects=True)) - 128
     return [item.held_row + (thread >> 5) * 16 + (thread & 31) // 4 + row for row in (0, 8)]
 
 
@@ -36,6 +37,9 @@ class Softmax:
     ) -> None:
         self.buffers, self.item, self.scales, self.tiling, self.dtype = buffers, item, scales, tiling, dtype
         self.p, self.ds = (cute.make_rmem_tensor(tiling.block // 4, Int32) for _ in range(2))
+        mask, top = item.mask, item.held_row + (cute.arch.warp_idx() - 4) * 16
+        limits = mask.start(top + 15), Int32(top + 15 < mask.q_len) * mask.end(top) - tiling.block
+        self.unmasked = [cute.arch.make_warp_uniform(x) for x in limits]  # tiles that start from one to the other
         if not tiling.holds_keys:  # then a thread's two queries never change
             head = head_in_batch(item.batch, item.held_head, sizes)
             rows = [item.padded_start + cutlass.min(row, item.mask.q_len - 1) for row in held_rows(item)]
@@ -67,8 +71,7 @@ class Softmax:
 
     def is_masked(self, first: Int32) -> Boolean:
         """Whether this warp's part of the tile has anything masked."""
-        top, mask = self.item.held_row + (cute.arch.make_warp_uniform(cute.arch.warp_idx()) - 4) * 16, self.item.mask
-        return (mask.start(top + 15) > first) | (mask.end(top) < first + self.tiling.block) | (top + 15 >= mask.q_len)
+        return (first < self.unmasked[0]) | (first > self.unmasked[1])
 
     def has_large_max(self, step: Int32) -> Boolean:
         """Whether a query of the tile has. Asked before the step's multiplies start, since loads wait behind those."""
@@ -86,6 +89,8 @@ class Softmax:
         if not self.tiling.folds:
             gaps = list(map(operator.sub, gaps, self.statistic(step, DELTA)))
         packed([slopes[index] * gap for index, gap in enumerate(gaps)], self.ds, self.dtype)
+        if self.tiling.packs_late:
+            packed([slopes[index] for index in range(cute.size(slopes))], self.p, self.dtype)
 
 
 def _exponents(state: Softmax, scores: cute.Tensor, step: Int32, has_large_max: bool) -> list[Float32]:
@@ -115,7 +120,7 @@ def _weigh(
             weight = softmax.select((start <= column) & (end > column), weight, 0.0)
         scores[index] = weight * (1 - score * score) if tiling.has_softcap else weight
         weights.append(weight)
-    if tiling.sums_dv:
+    if tiling.sums_dv and not tiling.packs_late:
         packed(weights, state.p, state.dtype)
 
 
@@ -123,10 +128,10 @@ def _weigh(
 def weigh(
     state: cutlass.Constexpr, scores: cute.Tensor, step: Int32, first: Int32, is_masked: Boolean, has_large_max: Boolean
 ) -> None:
-    """Fill `state.p`. Each score becomes its slope: its weight, times the soft cap's derivative."""
+    """Each score becomes its slope: its weight, times the soft cap's derivative. It may also fill `state.p`."""
     if cute.arch.vote_any_sync(has_large_max):
         _weigh(state, scores, step, first, True, True)
-    elif cute.arch.vote_any_sync(is_masked):
+    elif is_masked:
         _weigh(state, scores, step, first, True, False)
     else:
         _weigh(state, scores, step, first, False, False)
