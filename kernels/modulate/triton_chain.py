@@ -20,6 +20,7 @@ from runner.kernels.modulate.triton_tiles import (
 )
 
 AHEAD_KIB = 6144  # the fastest on an H200
+KEEP = tl.constexpr("evict_last")  # a token reads eight rows of tables and weights, which should stay in L1
 
 
 @triton.jit
@@ -35,9 +36,9 @@ def _modulate(
     C: tl.constexpr,
 ) -> tl.tensor:
     """The scale's table follows the shift's."""
-    weight = load_table(Weight, weight_strides, 0, columns, C)
-    scale = load_table(Shift + table_step, table_strides, row, columns, C)
-    return normed * tl.fma(weight, scale, weight) + load_table(Shift, table_strides, row, columns, C)
+    weight = load_table(Weight, weight_strides, 0, columns, C, KEEP)
+    scale = load_table(Shift + table_step, table_strides, row, columns, C, KEEP)
+    return normed * tl.fma(weight, scale, weight) + load_table(Shift, table_strides, row, columns, C, KEEP)
 
 
 @triton.jit
@@ -69,23 +70,23 @@ def _chain(
     batch, token = batch_and_token(tl.program_id(0), tokens, BATCHED)
     step = tl.cast(table_step, tl.int64)
 
+    row, nan_if_unknown = load_table_row(Index + token * index_stride, table_rows)
     loaded = ()  # type: tuple[tl.tensor, ...]
     for i in tl.static_range(PIECES):
-        x = load_row(X, x_strides, batch, token, i * PIECE + lanes, C, "")
-        branch = load_row(Branch, branch_strides, batch, token, i * PIECE + lanes, C, "")
+        x = load_row(X, x_strides, batch, token, i * PIECE + lanes, C, "past_l1")
+        branch = load_row(Branch, branch_strides, batch, token, i * PIECE + lanes, C, "past_l1")
         loaded = loaded + (x, branch)  # noqa: RUF005
     if AHEAD:
         prefetch_row(X, x_strides, batch, token + AHEAD, tokens, C)
         prefetch_row(Branch, branch_strides, batch, token + AHEAD, tokens, C)
-    row, nan_if_unknown = load_table_row(Index + token * index_stride, table_rows)
 
     lasts = ()  # type: tuple[tl.tensor, ...]
     hiddens = ()  # type: tuple[tl.tensor, ...]
     x_squares, hidden_squares = tl.zeros([PIECE], tl.float32), tl.zeros([PIECE], tl.float32)
     for i in tl.static_range(PIECES):
         columns, x, branch = i * PIECE + lanes, loaded[2 * i], loaded[2 * i + 1] * nan_if_unknown
-        hidden = x + load_table(Tables + 2 * step, table_strides, row, columns, C) * branch
-        last = hidden + load_table(Tables + 5 * step, table_strides, row, columns, C) * branch
+        hidden = x + load_table(Tables + 2 * step, table_strides, row, columns, C, KEEP) * branch
+        last = hidden + load_table(Tables + 5 * step, table_strides, row, columns, C, KEEP) * branch
         hiddens, lasts = hiddens + (hidden,), lasts + (last,)  # noqa: RUF005
         x_squares += x * x
         hidden_squares += hidden * hidden

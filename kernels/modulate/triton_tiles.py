@@ -22,7 +22,10 @@ def load_row(
     POLICY: tl.constexpr,
 ) -> tl.tensor:
     start = X + batch * strides[0] + token * strides[1]
-    return widen(tl.load(start + columns * strides[2], columns < C, other=0.0, eviction_policy=POLICY))
+    if POLICY == "past_l1":
+        return widen(tl.load(start + columns * strides[2], columns < C, other=0.0, cache_modifier=".cg"))
+    else:
+        return widen(tl.load(start + columns * strides[2], columns < C, other=0.0, eviction_policy=POLICY))
 
 
 @triton.jit
@@ -45,8 +48,10 @@ def batch_and_token(place: tl.tensor, tokens: tl.tensor, BATCHED: tl.constexpr) 
 
 
 @triton.jit
-def load_table(T: tl.tensor, strides: tl.tensor, row: tl.tensor, columns: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return widen(tl.load(T + row * strides[0] + columns * strides[1], columns < C, other=0.0))
+def load_table(
+    T: tl.tensor, strides: tl.tensor, row: tl.tensor, columns: tl.tensor, C: tl.constexpr, POLICY: tl.constexpr = ""
+) -> tl.tensor:
+    return widen(tl.load(T + row * strides[0] + columns * strides[1], columns < C, other=0.0, eviction_policy=POLICY))
 
 
 @triton.jit

@@ -52,7 +52,7 @@ def _sizes(problem: Problem, passes: tuple[Pass, ...], sequences: int, splits: i
     padded_len = count_tiles(q_len, padding, sequences, is_packed) * padding
     if max(items * splits, batch * heads * padded_len // QUERIES, padded_len) >= 2**30:
         raise NotImplementedError("the backward would be cut into too many pieces")
-    rounds = 2 if group * passes[0].widths[0] <= 64 else 1  # so that a section's queries and dq stay in L2
+    rounds = 3 if group * passes[0].widths[0] <= 64 else 1  # so that a section's queries and dq stay in L2
     section_items = rounds * processors * (is_uneven or passes[0].is_ordered)
     return Sizes(batch, kv_heads, group, q_len, kv_len, behind, ahead, padded_len, splits, section_items)
 
