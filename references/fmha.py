@@ -26,6 +26,7 @@ def inputs(
     value_dim: int | None = None,
     lengths: str = "equal",
     page_size: int | None = None,
+    mode: str = "fwd",
 ) -> dict[str, Tensor]:
     """Normal q, k and v, whose scores have that standard deviation. `token_major` stores them as [B,tokens,heads,D].
 
@@ -50,6 +51,8 @@ def inputs(
         # The keys get as little of it as can be. What they all share cancels in dq, and leaves only its rounding error.
         product = score * math.sqrt(head_dim)
         size = min(abs(product), 2**13 if dtype == torch.float16 else math.inf) or 1
+        if mode != "fwd" and abs(product) > 4 * size:
+            raise NotImplementedError("in fp16 such scores need keys so large that dq is lost in their rounding error")
         q.zero_()[..., 0], k[..., 0] = size, product / size
     return {"q": q, "k": k, "v": v} | {
         name: torch.tensor(x, dtype=torch.int32, device=device) for name, x in indices.items()

@@ -59,6 +59,7 @@ edges:
   more_queries_than_keys: {shape.q_len: 203, shape.kv_len: 77}
   rows_with_no_keys: {kernel.causal: true, shape.q_len: 269, shape.kv_len: 77}
   rows_with_no_keys_unnormalised: {kernel.causal: true, kernel.normalize: false, shape.q_len: 269, shape.kv_len: 77}
+  low_scores: {recipe.score: -2000.0}
   very_low_scores: {recipe.score: -1.0e+6}
   very_low_causal_scores: {recipe.score: -1.0e+6, kernel.causal: true}
   scale: {kernel.scale: 0.3}
