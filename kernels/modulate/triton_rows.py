@@ -79,7 +79,7 @@ def _rows(
     for i in tl.static_range(PIECES):
         x = loaded[2 * i]
         if Branch is not None:
-            x += load_table(Gate, gate_strides, row, i * PIECE + lanes, C) * nan_if_unknown * loaded[2 * i + 1]
+            x += load_table(Gate, gate_strides, row, i * PIECE + lanes, C, "") * nan_if_unknown * loaded[2 * i + 1]
         pieces = pieces + (x,)  # type: ignore[assignment]  # noqa: RUF005
         squares += x * x
     if Branch is not None:  # after every load, since no load can move ahead of a store
@@ -90,9 +90,9 @@ def _rows(
         factor = tl.rsqrt(tl.sum(squares) * (1 / C) + eps) * nan_if_unknown
         for i in tl.static_range(PIECES):
             columns = i * PIECE + lanes
-            weight = load_table(Weight, weight_strides, 0, columns, C)
-            gain = tl.fma(weight, load_table(Scale, scale_strides, row, columns, C), weight)
-            out = pieces[i] * factor * gain + load_table(Shift, shift_strides, row, columns, C)
+            weight = load_table(Weight, weight_strides, 0, columns, C, "")
+            gain = tl.fma(weight, load_table(Scale, scale_strides, row, columns, C, ""), weight)
+            out = pieces[i] * factor * gain + load_table(Shift, shift_strides, row, columns, C, "")
             tl.store(Out + place * C + columns, as_operand(out, inverse_scale, TO), columns < C)
 
 

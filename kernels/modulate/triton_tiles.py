@@ -49,7 +49,7 @@ def batch_and_token(place: tl.tensor, tokens: tl.tensor, BATCHED: tl.constexpr) 
 
 @triton.jit
 def load_table(
-    T: tl.tensor, strides: tl.tensor, row: tl.tensor, columns: tl.tensor, C: tl.constexpr, POLICY: tl.constexpr = ""
+    T: tl.tensor, strides: tl.tensor, row: tl.tensor, columns: tl.tensor, C: tl.constexpr, POLICY: tl.constexpr
 ) -> tl.tensor:
     return widen(tl.load(T + row * strides[0] + columns * strides[1], columns < C, other=0.0, eviction_policy=POLICY))
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -244,8 +245,12 @@ class Subject:
         return Result(result.returned, result.outputs | adapted)
 
     def _own_upstream(self, outputs: Outputs) -> Outputs:
-        """With no reference, the upstream gradients take their shapes from the function's own first result."""
-        self._upstream = self._upstream or {n: torch.randn_like(x) for n, x in outputs.items() if x.requires_grad}
+        """With no reference, the upstream gradients take their shapes from the function's own first result.
+
+        They are contiguous, as a checked case's are. PyTorch keeps cuDNN's backward for the strides that it saw first.
+        """
+        draw = partial(torch.randn_like, memory_format=torch.contiguous_format)
+        self._upstream = self._upstream or {name: draw(x) for name, x in outputs.items() if x.requires_grad}
         return self._upstream
 
     def _is_input(self, output: Tensor) -> bool:
