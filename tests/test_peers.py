@@ -89,6 +89,38 @@ def test_flashinfers_fp4_matmul_is_tuned_once_and_refuses_other_sizes(with_packa
             adapter.linear(*operands(n, k), engine="auto")
 
 
+@pytest.mark.parametrize(("q_len", "token_major", "page_size"), [(5, True, None), (1, True, 16), (1, False, 48)])
+def test_flashinfer_reads_a_batch_where_it_lies(with_package, q_len, token_major, page_size):
+    """A copy would be timed as its work."""
+    from runner.references import fmha
+
+    values = fmha.inputs(3, 4, 2, q_len, 48, 64, torch.float32, "cpu", token_major=token_major)
+
+    class Wrapper:
+        def __init__(self, *_, **__):
+            pass
+
+        def plan(self, *offsets, **_):
+            self.offsets = offsets
+
+        def run(self, q, k, v=None):
+            k, v = k if page_size else (k, v)
+            assert (k.data_ptr(), v.data_ptr()) == (values["k"].data_ptr(), values["v"].data_ptr())
+            if not page_size:
+                offsets = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), self.offsets, strict=False))
+                return fmha.reference(*(x.transpose(0, 1)[None] for x in (q, k, v)), **offsets)["out"][0].transpose(
+                    0, 1
+                )
+            starts, pages, last = self.offsets[:3]
+            assert k.shape[2] == page_size
+            cache = {"kv_lens": (starts.diff() - 1) * page_size + last, "page_table": pages.view(3, -1)}
+            return fmha.reference(q[:, :, None], k, v, **cache)["out"][:, :, 0]
+
+    wrappers = dict.fromkeys(["BatchPrefillWithRaggedKVCacheWrapper", "BatchDecodeWithPagedKVCacheWrapper"], Wrapper)
+    run = with_package("fmha.flashinfer_prefill", "flashinfer", **wrappers).attention(**values)
+    torch.testing.assert_close(run(**values), fmha.reference(**values)["out"])
+
+
 @pytest.mark.parametrize(("major", "head_dim", "copied"), [(10, 256, True), (10, 128, False), (9, 256, False)])
 def test_fa4_gets_contiguous_inputs_where_it_ignores_strides(with_package, monkeypatch, major, head_dim, copied):
     def flash_attn_func(q, k, v, **_):

@@ -1,5 +1,6 @@
-"""FlashInfer: its single-request prefill, or its batch wrappers for decoding, mixed lengths and pages."""
+"""FlashInfer: its single-request prefill, or its batch wrappers for token-major batches, decoding and offsets."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import flashinfer
 import torch
 from torch import Tensor
 
-WORKSPACE_BYTES = 2**27
+WORKSPACE_BYTES, PAGE_SIZE = 2**27, 16
 
 
 def attention(
@@ -41,10 +42,11 @@ def attention(
         _expect_keys(causal, (kv_lens >= q.shape[2]).all())
         return _paged(q, v, causal, options, kv_lens, page_table)
     _expect_keys(causal, q.shape[2] <= k.shape[2])
-    if q.shape[2] == 1 and q.shape[3] == v.shape[3]:  # only its decoder splits the keys. Each sequence is one page
-        pages = torch.arange(len(q), dtype=torch.int32, device=q.device)
-        return _paged(q, v, causal, options, torch.full_like(pages, k.shape[2]), pages[:, None])
-    # Batch items become more heads of one request: one launch, and no copy unless a batch is token-major.
+    if q.shape[2] == 1 and q.shape[3] == v.shape[3]:
+        return _decoding(q, k, v, causal, options)
+    if len(q) > 1 and _follow_each_other(q, k, v):
+        return _batch_in_a_row(q, k, v, causal, options)
+    # Batch items become more heads of one request, which is one launch.
     # Its Hopper kernels take strides, but read sizes as [tokens, heads, dim] whatever layout is named.
     tensors = (x.flatten(0, 1).transpose(0, 1) for x in (q, k, v))
     out = flashinfer.single_prefill_with_kv_cache(*tensors, causal=causal, **options)
@@ -54,6 +56,30 @@ def attention(
 def _expect_keys(causal: bool, has_enough: Tensor | bool) -> None:
     if causal and not has_enough:
         raise NotImplementedError("FlashInfer refuses causal attention with q_len > kv_len")
+
+
+def _follow_each_other(*tensors: Tensor) -> bool:
+    """Whether the sequences of a batch lie as one long one does, so that they can be packed or paged with no copy."""
+    return all(len(x) == 1 or x.stride(0) == x.shape[2] * x.stride(2) for x in tensors)
+
+
+def _recut(x: Tensor, length: int) -> Tensor:
+    """The same tokens as sequences of that length."""
+    return x.transpose(1, 2).reshape(-1, length, x.shape[1], x.shape[3]).transpose(1, 2)
+
+
+def _batch_in_a_row(q: Tensor, k: Tensor, v: Tensor, causal: bool, options: dict[str, Any]) -> Callable[..., Tensor]:
+    offsets = (x.shape[2] * torch.arange(len(q) + 1, dtype=torch.int32, device=q.device) for x in (q, k))
+    run, q_len = _packed(q, v, causal, options, *offsets), q.shape[2]
+    return lambda q, k, v, **_: _recut(run(*(_recut(x, len(x) * x.shape[2]) for x in (q, k, v))), q_len)
+
+
+def _decoding(q: Tensor, k: Tensor, v: Tensor, causal: bool, options: dict[str, Any]) -> Callable[..., Tensor]:
+    """Only its decoder splits the keys among blocks, and only between pages."""
+    page_size = math.gcd(k.shape[2], PAGE_SIZE) if _follow_each_other(k, v) else k.shape[2]
+    table = torch.arange(len(k) * k.shape[2] // page_size, dtype=torch.int32, device=q.device).view(len(k), -1)
+    run = _paged(q, _recut(v, page_size), causal, options, table.new_full((len(k),), k.shape[2]), table)
+    return lambda q, k, v, **_: run(q, _recut(k, page_size), _recut(v, page_size))
 
 
 def _packed(

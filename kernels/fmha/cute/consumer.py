@@ -129,7 +129,9 @@ def _unmasked_step(mainloop: Mainloop, count: Int32, turn: Int32, is_spread: Boo
             _finish_pv(mainloop, count - 1)
             if is_spread:
                 Mainloop.convert_p(mainloop, scores)
-                if cute.arch.vote_any_sync(cutlass.min(*_corrections(mainloop)) < 1):  # late tiles seldom have a maximum
+                if cute.arch.vote_any_sync(
+                    cutlass.min(*_corrections(mainloop)) < 1
+                ):  # late tiles seldom have a maximum
                     softmax.rescale(mainloop.acc, _corrections(mainloop))
             else:
                 softmax_lazy_rescale(mainloop, scores)
