@@ -223,6 +223,7 @@ def cost(
     rows, weights = batch * attention["tokens"], hidden * (5 * heads * head_dim + 3 * ffn)
     return {
         "flops": 2 * rows * weights + attention["flops"],
+        "fp8_flops": 2 * rows * weights * (linears == "fp8"),
         "bytes": 2 * rows * hidden * dtype.itemsize + weights * {"bf16": 2, "fp8": 1, "nvfp4": 9 / 16}[linears],
         "tokens": attention["tokens"],
     }

@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from harness import TOY, run
+import torch
+from harness import TOY, run, trial
 
 pytestmark = pytest.mark.slow
 
@@ -54,3 +55,19 @@ def test_a_compiler_that_hangs_times_out_once(tmp_path):
     done = run(tmp_path, *TOY, "impl=toy:hangs", "backend.compile_ahead=true", "timeout=2")
     (record,) = done.records
     assert (record["status"], record["phase"]) == ("timeout", "setup ahead")
+
+
+def test_a_backward_with_no_oracle_gets_the_upstream_strides_of_one_that_is_checked():
+    """cuDNN's backward is kept for the strides that it saw first, and is wrong for any others."""
+    strides = set()
+
+    def by_columns(x):
+        out = 2 * x.mT.contiguous().mT
+        if out.requires_grad:
+            out.register_hook(lambda upstream: strides.add(upstream.stride()))
+        return out
+
+    for reference in (None, lambda x: 2 * x):
+        record = trial(by_columns, lambda: [torch.randn(9, 16)], reference, torch.device("cpu"), backward=True)
+        assert record["status"] == "pass", record["reason"]
+    assert strides == {(16, 1)}

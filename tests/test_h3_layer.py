@@ -8,6 +8,7 @@ import torch
 
 from runner import ops
 from runner.kernels.h3_layer import ours, peers
+from runner.records.rates import rates
 from runner.references import h3_layer, modulate, nvfp4, qknorm_rope, sparse_attention, swiglu, video_tiles
 from runner.references.h3_layer import FORMATS, quantize
 
@@ -171,3 +172,11 @@ def test_our_block_under_torch_compile_and_in_a_cuda_graph(hopper):
         out = layer(*inputs)
     graph.replay()
     assert torch.equal(out, expected)
+
+
+def test_fp8_linears_count_at_twice_the_rate_in_the_roofline():
+    sizes, ceilings = (1, [70, 9], 5, 6, 7, 64, 208, 176, 2, 64, 48, torch.bfloat16), {"matmul_tflops": {"bf16": 1e-3}}
+    plain, fp8 = (rates(h3_layer.cost(*sizes, x) | {"bytes": 0}, 1.0, ceilings, "bf16") for x in ("bf16", "fp8"))
+    linears = 2 * 289 * 208 * (5 * 128 + 3 * 176)
+    assert plain["tflops"] == fp8["tflops"] and fp8["metrics"] == {"tokens": 289}
+    assert plain["roofline"] - fp8["roofline"] == pytest.approx(linears / 2 / 1e3)
