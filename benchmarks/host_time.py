@@ -2,7 +2,8 @@
 
 python benchmarks/host_time.py
 
-Calls are made back to back, and few enough that none waits for room in the GPU's queue.
+Calls are made back to back, and few enough that none waits for room in the GPU's queue. The functions take turns, since
+the speed of a shared processor drifts.
 """
 
 import statistics
@@ -19,7 +20,7 @@ from runner.references import dsa_index, dsa_topk, fmha, mamba3_mimo, modulate, 
 from runner.references.mamba3_step import token_of
 
 BF16, GPU = torch.bfloat16, torch.device("cuda")
-CALLS, ROUNDS = 40, 15
+CALLS, ROUNDS = 40, 101
 
 
 def mamba_layer(batch: int, tokens: int) -> dict[str, Any]:
@@ -53,18 +54,22 @@ def calls() -> dict[str, Callable[[], Any]]:
 
 
 def host_us(call: Callable[[], Any]) -> float:
-    """The median of the rounds, of which the first compiles."""
-    seconds = []
-    for _ in range(ROUNDS):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        for _ in range(CALLS):
-            call()
-        seconds.append(time.perf_counter() - started)
-    return 1e6 * statistics.median(seconds) / CALLS
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    return 1e6 * (time.perf_counter() - started) / CALLS
+
+
+@torch.no_grad()
+def main() -> None:
+    named = calls()
+    for call in named.values():
+        call()
+    rounds = [[host_us(call) for call in named.values()] for _ in range(ROUNDS)]
+    for name, times in zip(named, zip(*rounds, strict=True), strict=True):
+        print(f"{name}: fastest round {min(times):.1f} µs, median {statistics.median(times):.1f} µs")
 
 
 if __name__ == "__main__":
-    with torch.no_grad():
-        for name, call in calls().items():
-            print(f"{name}: {host_us(call):.1f} µs", flush=True)
+    main()

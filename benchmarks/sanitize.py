@@ -1,9 +1,11 @@
 """Each of our kernels on ragged, unpadded inputs. Run it under compute-sanitizer:
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no python benchmarks/sanitize.py [PART ...]
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no --target-processes application-only \\
+    --kernel-name-exclude kns=2at6native python benchmarks/sanitize.py [PART ...]
 
 With no part named, all run. Without torch's cache every tensor is an allocation of its own, so an access just past one
-is seen. The API errors that are left out come from cuda-bindings asking the driver which functions it has.
+is seen. The API errors that are left out come from cuda-bindings asking the driver which functions it has. The
+other two options leave compilers and PyTorch's own kernels unwatched.
 """
 
 import argparse
