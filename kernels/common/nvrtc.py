@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -62,12 +61,6 @@ def _cached_cubin(source: Path, macros: Macros) -> bytes:
     version = ctypes.c_int(), ctypes.c_int()
     _ok((_compiler().nvrtcVersion(*map(ctypes.byref, version)),))
     return cached((texts, macros, [x.value for x in version]), ".cubin", lambda: compile_for_hopper(source, macros)[0])
-
-
-@functools.cache
-def _launch_kernel() -> Any:
-    """Through cuda-bindings, converting the arguments takes as long as the launch."""
-    return ctypes.CDLL("libcuda.so.1").cuLaunchKernel
 
 
 @functools.cache
@@ -131,15 +124,15 @@ def launcher(
     table_of = ctypes.c_void_p * (len(tiles) + 1)
     encoders = [_tensor_map_like(*tile) for tile in tiles]
 
-    grid = ctypes.c_void_p(int(function)), blocks, 1, 1, threads, 1, 1, shared_bytes
-    launch_kernel = _launch_kernel()
-
     def launch(addresses: Sequence[int], struct: ctypes.Structure) -> None:
-        maps = [*map(operator.call, encoders, addresses)]
+        driver.cuCtxSetCurrent(context)  # a new thread has none
+        maps = [encode(address) for encode, address in zip(encoders, addresses, strict=True)]
         table = table_of(*[x.getPtr() for x in maps], ctypes.addressof(struct))
-        arguments = *grid, ctypes.c_void_p(current_stream(device)), table, None
-        if launch_kernel(*arguments):  # a new thread has no context
-            driver.cuCtxSetCurrent(context)
-            _ok((driver.CUresult(launch_kernel(*arguments)),))
+        stream = current_stream(device)
+        _ok(
+            driver.cuLaunchKernel(
+                function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(table), 0
+            )
+        )
 
     return launch

@@ -6,7 +6,7 @@ tiles that need no mask take the softmax that has the fewest.
 """
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from runner.kernels.common.sm90 import softmax
@@ -93,10 +93,6 @@ def _finish_pv(mainloop: Mainloop, count: Int32) -> None:
     mainloop.buffers.v.consumer_release(count)
 
 
-def _corrections(mainloop: Mainloop) -> list[Float32]:
-    return [mainloop.stats.correction[row] for row in range(2)]
-
-
 def _rescale(mainloop: Mainloop, scores: cute.Tensor) -> None:
     mainloop.convert_p(scores)
     softmax.rescale(mainloop.acc, mainloop.stats.correction)
@@ -128,11 +124,7 @@ def _unmasked_step(mainloop: Mainloop, count: Int32, turn: Int32, is_spread: Boo
                 softmax.online_softmax(scores, mainloop.stats, mainloop.scale, False)
             _finish_pv(mainloop, count - 1)
             if is_spread:
-                Mainloop.convert_p(mainloop, scores)
-                if cute.arch.vote_any_sync(
-                    cutlass.min(*_corrections(mainloop)) < 1
-                ):  # late tiles seldom have a maximum
-                    softmax.rescale(mainloop.acc, _corrections(mainloop))
+                _rescale(mainloop, scores)
             else:
                 softmax_lazy_rescale(mainloop, scores)
         else:
