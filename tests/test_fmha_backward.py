@@ -90,7 +90,8 @@ def check_case(case, device):
     poison_unused(values)
     upstream = upstream_for(values)
     ours = gradients(forward.attention, values, upstream, **options, **knobs)
-    assert not failures(ours, *expected(values, upstream, **options), is_gradient=True)
+    rows_cancel = drawing.get("deviation") == 16  # only these need the pass rule's excuse for a gradient's faint rows
+    assert not failures(ours, *expected(values, upstream, **options), is_gradient=rows_cancel)
     assert all(x.stride() == values[name].stride() or 1 in x.shape for name, x in zip("qkv", ours, strict=True))
 
 
@@ -119,8 +120,9 @@ def test_any_upstream_gradient(device, launches):
 def test_scores_too_large_for_an_lse_in_fp32(device, launches, score):
     values = fmha.inputs(1, 1, 1, 70, 128, 128, BF16, device, score=score)
     upstream = upstream_for(values)
-    for ours, true in zip(gradients(ops.attention, values, upstream), expected(values, upstream)[1], strict=True):
-        assert (ours - true).norm() < 2**-7 * true.norm()
+    found, exact = gradients(ops.attention, values, upstream), expected(values, upstream)[1]
+    for ours, true, limit in zip(found, exact, (2**-7, 2**-7, 2**-8), strict=True):
+        assert (ours - true).norm() < limit * true.norm()
 
 
 def test_packed_sequences_are_apart(device, launches):
@@ -214,6 +216,7 @@ def test_pytorchs_switch_orders_the_additions_to_dq(dry, deterministic_algorithm
     torch.use_deterministic_algorithms(False)
     gradients(ops.attention, values, upstream_for(values))
     assert [[x.is_ordered for x in passes] for passes, _ in dry] == [[True], [False]]
+    assert [[x.gives for x in passes] for passes, _ in dry] == [[("dk", "dq", "dv")]] * 2
 
 
 @pytest.mark.gpu
