@@ -36,12 +36,12 @@ class Pipeline(NamedTuple):
 
     def producer_commit(self, count: Int32) -> None:
         """For one thread, where the slot was not filled by TMA."""
-        cute.arch.mbarrier_arrive(self._barrier(count, 0))
+        cute.arch.mbarrier_arrive(self.full_barrier(count))
 
     def producer_acquire(self, count: Int32) -> cute.Pointer:
         """Wait until the slot is empty. Gives the barrier for the copies that fill it."""
         self.wait_empty(count)
-        return self.expect_slot(self._barrier(count, 0))
+        return self.expect_slot(self.full_barrier(count))
 
     def expect_slot(self, barrier: cute.Pointer) -> cute.Pointer:
         """Have that barrier wait for the bytes of one slot."""
@@ -51,7 +51,7 @@ class Pipeline(NamedTuple):
         return barrier
 
     def consumer_wait(self, count: Int32) -> None:
-        _wait(self._barrier(count, 0), self._phase(count))
+        _wait(self.full_barrier(count), self._phase(count))
 
     def consumer_release(self, count: Int32) -> None:
         """Each computing warp calls it."""

@@ -14,8 +14,8 @@ from runner.kernels.common.layouts import for_tma, unit_strided
 from runner.kernels.common.plans import Run, planned
 from runner.kernels.fmha.checks import ARGUMENTS, TENSORS, Problem, new_gradient
 from runner.kernels.fmha.cute_backward import kernel
-from runner.kernels.fmha.cute_backward.passes import HELD, Pass, choose, granule
-from runner.kernels.fmha.cute_backward.scratch import KINDS, QUERIES, TERMS
+from runner.kernels.fmha.cute_backward.passes import HELD, KINDS, TERMS, Pass, choose, granule
+from runner.kernels.fmha.cute_backward.scratch import QUERIES
 from runner.kernels.fmha.cute_backward.work import Sizes, choose_splits, count_tiles
 
 

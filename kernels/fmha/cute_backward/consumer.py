@@ -20,8 +20,8 @@ from runner.kernels.common.sm90.softmax import Scales, row_of
 from runner.kernels.common.sm90.tiling import ROWS
 from runner.kernels.fmha.cute_backward.buffers import Buffers, transposed
 from runner.kernels.fmha.cute_backward.dq import DqSum
-from runner.kernels.fmha.cute_backward.passes import Pass
-from runner.kernels.fmha.cute_backward.scratch import DELTA, SHIFT, TERMS, Scratch, row_at
+from runner.kernels.fmha.cute_backward.passes import DELTA, SHIFT, TERMS, Pass
+from runner.kernels.fmha.cute_backward.scratch import Scratch, row_at
 from runner.kernels.fmha.cute_backward.weights import Softmax, held_rows, weigh
 from runner.kernels.fmha.cute_backward.work import Item, Place, Sizes, first_place, next_place
 

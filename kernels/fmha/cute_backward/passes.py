@@ -14,6 +14,10 @@ HELD = WARPGROUPS * ROWS
 REGISTERS, LOADING_REGISTERS = 240, 24
 SPARE_REGISTERS, BARRIER_BYTES = 32, 256
 DQ_PATHS = ("shared", "registers")
+# A query's statistics. A weight is 2^((score − LARGE_MAX) · exponent − SHIFT), and the gradient of its score is
+# weight · (dp − DELTA).
+SHIFT, DELTA, LARGE_MAX = KINDS = range(3)
+TERMS = 8  # words for each query; see scratch.py
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class Pass:
     @property
     def statistics_words(self) -> int:
         """Of each streamed query; see scratch.py."""
-        return 3 * self.holds_keys + 8 * self.folds
+        return len(KINDS) * self.holds_keys + TERMS * self.folds
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -113,12 +117,8 @@ def granule(passes: tuple[Pass, ...]) -> int:
 def _largest(
     dims: tuple[int, int], gives: tuple[str, ...], block: int | None, dq_path: str | None, options: dict[str, Any]
 ) -> Pass:
-    depths = [
-        (3, 3),
-        (3, 2),
-        (2, 2),
-        *([] if "dv" in gives else [(2, 1)]),
-    ]  # without dv, the second is needed only briefly
+    # Without dv, the second is needed only briefly.
+    depths = [(3, 3), (3, 2), (2, 2), *([] if "dv" in gives else [(2, 1)])]
     blocks, paths = (block,) if block else (128, 96, 64, 48, 32, 16), (dq_path,) if dq_path else DQ_PATHS
     for rows, path, stages in itertools.product(blocks, paths, depths):
         if (found := Pass(*dims, gives, rows, stages, path, **options)).fits:

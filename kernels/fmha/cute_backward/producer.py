@@ -11,8 +11,8 @@ from runner.kernels.common.sm90.loading import CHANNELS, box_in, copy, rows_of, 
 from runner.kernels.common.sm90.pipeline import Pipeline
 from runner.kernels.common.sm90.primitives import Operand, Source, emit
 from runner.kernels.fmha.cute_backward.buffers import Buffers, layout_of
-from runner.kernels.fmha.cute_backward.passes import HELD, Pass
-from runner.kernels.fmha.cute_backward.scratch import KINDS, TERMS, Scratch
+from runner.kernels.fmha.cute_backward.passes import HELD, KINDS, TERMS, Pass
+from runner.kernels.fmha.cute_backward.scratch import Scratch
 from runner.kernels.fmha.cute_backward.work import Item, Place, Sizes, first_place, head_in_batch, next_place
 
 BULK_LOAD = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"

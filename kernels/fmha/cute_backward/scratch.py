@@ -20,14 +20,11 @@ from runner.kernels.common.sm90.primitives import Operand, at, divide, pack_pair
 from runner.kernels.common.sm90.softmax import Scales, select
 from runner.kernels.common.softmax_limits import LARGE_SHIFT
 from runner.kernels.fmha.cute.sequences import Indices
-from runner.kernels.fmha.cute_backward.passes import Pass
+from runner.kernels.fmha.cute_backward.passes import DELTA, KINDS, LARGE_MAX, SHIFT, TERMS, Pass
 from runner.kernels.fmha.cute_backward.work import Sizes, head_in_batch, locate
 
-# A weight is 2^((score − LARGE_MAX) · exponent − SHIFT), and the gradient of its score is weight · (dp − DELTA).
-SHIFT, DELTA, LARGE_MAX = KINDS = range(3)
 STRIP = 16
 QUERIES = 16  # of one block of these kernels
-TERMS = 8  # words of them for each query
 LARGEST_TERM, SMALLEST_MAX = 1e37, 1e-37
 
 

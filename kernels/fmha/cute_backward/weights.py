@@ -15,8 +15,8 @@ from runner.kernels.common.sm90 import softmax
 from runner.kernels.common.sm90.primitives import at, pack_pair
 from runner.kernels.common.sm90.softmax import Scales
 from runner.kernels.fmha.cute_backward.buffers import Buffers
-from runner.kernels.fmha.cute_backward.passes import Pass
-from runner.kernels.fmha.cute_backward.scratch import DELTA, KINDS, LARGE_MAX, SHIFT, TERMS, Scratch, statistic_at
+from runner.kernels.fmha.cute_backward.passes import DELTA, KINDS, LARGE_MAX, SHIFT, TERMS, Pass
+from runner.kernels.fmha.cute_backward.scratch import Scratch, statistic_at
 from runner.kernels.fmha.cute_backward.work import Item, Sizes, head_in_batch
 
 

@@ -44,9 +44,7 @@ class Item(NamedTuple):
     steps: Int32
     split: Int32
     padded_start: Int32  # of the sequence's queries in scratch memory
-    followed: (
-        Int32  # in an ordered pass, the block of the keys before also adds to the dq of tiles that start below this
-    )
+    followed: Int32  # the block of the keys before also adds to the dq of tiles that start below this row
 
 
 class Place(NamedTuple):
