@@ -1,4 +1,4 @@
-"""How long each of `runner.ops` keeps the CPU for a warmed call. docs/figures.md quotes the output.
+"""How long each of `runner.ops` keeps the CPU for a warmed call.
 
 python benchmarks/host_time.py
 
