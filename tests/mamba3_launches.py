@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib
 from unittest import mock
 
@@ -33,7 +34,7 @@ def emulated_launches():
             tensors = [known[word] for word in (*addresses, *words) if word in known]
             launch(_nvrtc_ptx(source, macros), name, [blocks], threads, shared_bytes, [*maps, bytes(struct)], tensors)
 
-        return run
+        return lambda *arguments: functools.partial(run, *arguments)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(triton_launches())

@@ -1,6 +1,7 @@
 """`runner.ops`: the ops' contract with PyTorch, the choice of a language, and the plans that calls reuse."""
 
 import gc
+import itertools
 import subprocess
 import sys
 import threading
@@ -120,23 +121,43 @@ def test_a_rocm_device_is_not_hopper(chosen, monkeypatch):
     assert chosen == ["triton"] and not devices.is_hopper(values["q"])
 
 
-def test_a_plan_serves_only_the_layout_and_options_that_it_was_made_for(monkeypatch):
-    made = []
-    call = plans.planned(lambda x, option: made.append(option) or torch.neg)
-    x = torch.ones(8, 16)
-    calls = [(x, 1), (x, True), (x, 2), (x[:4], 1), (x.T.contiguous().T, 1), (x.int(), 1)]
-    calls += [(torch.ones(129)[1:].view(8, 16), 1), (x.clone().requires_grad_(), 1)]
+@pytest.fixture
+def planning():
+    """CPU tensors pass for a GPU's, for which plans are kept."""
     with (
         mock.patch.multiple(torch.Tensor, is_cuda=True, get_device=lambda _: 0),
         mock.patch.multiple(torch.cuda, current_device=int, set_device=int),
         mock.patch.object(plans, "_thread", threading.local()),
     ):
-        for tensor, option in calls * 2:
-            call((tensor,), option)
-        assert call((2 * x,), 1).sum() == -256 and len(made) == len(calls)
-        monkeypatch.setattr(plans, "MOST_PLANS", 2)
-        call((x,), 3), call((x,), 1), call((x,), [1])
-        assert made[len(calls) :] == [3, 1, [1]]
+        yield
+
+
+def test_a_plan_serves_only_the_layout_and_options_that_it_was_made_for(monkeypatch, planning):
+    made = []
+    call = plans.planned(lambda x, option: made.append(option) or torch.neg)
+    x = torch.ones(8, 16)
+    calls = [(x, 1), (x, True), (x, 2), (x[:4], 1), (x.T.contiguous().T, 1), (x.int(), 1)]
+    calls += [(torch.ones(129)[1:].view(8, 16), 1), (x.clone().requires_grad_(), 1)]
+    for tensor, option in calls * 2:
+        call((tensor,), option)
+    assert call((2 * x,), 1).sum() == -256 and len(made) == len(calls)
+    monkeypatch.setattr(plans, "MOST_PLANS", 2)
+    call((x,), 3), call((x,), 1), call((x,), [1])
+    assert made[len(calls) :] == [3, 1, [1]]
+
+
+def test_each_call_gets_its_own_plan_whichever_call_came_before(planning):
+    def layouts(*tensors):
+        return [x if x is None else plans._layout(x) for x in tensors]
+
+    made, x, flat = [], torch.ones(8, 16), torch.ones(131)
+    call = plans.planned(lambda *tensors: made.append(own := layouts(*tensors)) or (lambda *_: own))
+    others = [x.clone(), x[:4], x[None], x.T.contiguous().T, x.int(), x.clone().requires_grad_()]
+    others += [flat[1:129].view(8, 16), flat[2:130].view(8, 16)]
+    calls = [(x, other, None) for other in others] + [(x, None, other) for other in others]
+    for pair in itertools.product([*calls, (x, x, None)], repeat=2):
+        assert [call(tensors) for tensors in pair] == [layouts(*tensors) for tensors in pair]
+    assert len(made) == len(calls)
 
 
 def test_the_dispatcher_is_left_out_only_where_it_has_nothing_to_do():

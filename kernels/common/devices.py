@@ -26,7 +26,7 @@ def current_stream(device: torch.device) -> int:
 
 def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
     """Makes empty tensors while that device is the current one. On a GPU it asks as Inductor does, in half the time."""
-    if device.type != "cuda":
+    if device.type != "cuda" or torch.compiler.is_compiling():
         return partial(torch.empty, shape, dtype=dtype, device=device)
     strides = torch.empty(shape, device="meta").stride()
     return partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)  # type: ignore[attr-defined]

@@ -131,7 +131,7 @@ def define(
     if not backward:  # the op itself refuses gradients, so PyTorch's stand-in for a backward would only cost time
         LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(op, run_fake, lib=LIBRARY)
-    return op if backward or op._schema.is_mutable else _with_shortcut(op, run)
+    return op if backward else _with_shortcut(op, run)
 
 
 def define_choice(name: str, parameters: str, returns: str, fake: Callable[..., Any], **plans: Plan) -> Any:

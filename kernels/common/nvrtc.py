@@ -16,6 +16,7 @@ from runner.kernels.common.layouts import tma_strides
 
 HEADERS = Path(__file__).parent
 Macros = tuple[tuple[str, object], ...]
+Launch = Callable[[], None]
 
 
 def _ok(reply: tuple[Any, ...]) -> Any:
@@ -95,7 +96,7 @@ def _tensor_map_like(x: torch.Tensor, box: Sequence[int]) -> Callable[[int], Any
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
 
-    @functools.lru_cache(maxsize=64)  # torch's allocator hands out the same addresses again and again
+    @functools.lru_cache(maxsize=64)
     def encode(address: int) -> Any:
         return _ok(driver.cuTensorMapEncodeTiled(kind, 4, address, *layout))
 
@@ -112,8 +113,9 @@ def launcher(
     threads: int,
     shared_bytes: int,
     device: torch.device,
-) -> Callable[[Sequence[int], ctypes.Structure], None]:
-    """Gives a function that launches on the current stream of `device`, which must be torch's current one.
+) -> Callable[[Sequence[int], ctypes.Structure], Launch]:
+    """Gives a function that binds the kernel's arguments. What that returns launches it, on the current stream of
+    `device`, which must be torch's current one.
 
     The kernel takes a TMA descriptor for each (tensor, box) of `tiles`, then one struct. The function takes the
     addresses of tensors laid out as those are, and the struct.
@@ -124,15 +126,26 @@ def launcher(
     table_of = ctypes.c_void_p * (len(tiles) + 1)
     encoders = [_tensor_map_like(*tile) for tile in tiles]
 
-    def launch(addresses: Sequence[int], struct: ctypes.Structure) -> None:
-        driver.cuCtxSetCurrent(context)  # a new thread has none
+    def launch(table: int, *kept_alive: object) -> None:
+        reply = driver.cuLaunchKernel(
+            function, blocks, 1, 1, threads, 1, 1, shared_bytes, current_stream(device), table, 0
+        )
+        if reply[0]:
+            _ok(reply)
+
+    def bind(addresses: Sequence[int], struct: ctypes.Structure) -> Launch:
         maps = [encode(address) for encode, address in zip(encoders, addresses, strict=True)]
         table = table_of(*[x.getPtr() for x in maps], ctypes.addressof(struct))
-        stream = current_stream(device)
-        _ok(
-            driver.cuLaunchKernel(
-                function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(table), 0
-            )
-        )
+        return functools.partial(launch, ctypes.addressof(table), table, maps, struct)
 
-    return launch
+    return bind
+
+
+def addresses(*tensors: torch.Tensor | None) -> tuple[Any, ...]:
+    return tuple([x if x is None else x.data_ptr() for x in tensors])
+
+
+@functools.lru_cache(maxsize=2048)
+def bound(bind: Callable[..., Any], pointers: tuple[Any, ...]) -> Any:
+    """`bind(*pointers)`, remembered: in a model's loop, torch's allocator hands out the same addresses again."""
+    return bind(*pointers)

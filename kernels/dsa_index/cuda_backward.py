@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runner.kernels.common.layouts import power_of_two, tma_can_read
-from runner.kernels.common.nvrtc import Macros, launcher
+from runner.kernels.common.nvrtc import Macros, addresses, launcher
 from runner.kernels.common.plans import Run
 
 SOURCE = Path(__file__).with_name("backward.cu")
@@ -58,8 +58,8 @@ def plan(upstream: Tensor, q: Tensor, weights: Tensor, k: Tensor, start: Tensor 
     )
 
     def run(*tensors: Tensor | None) -> None:
-        problem = _Problem(*(x if x is None else x.data_ptr() for x in tensors), *strides, b, sq, sk, h)
-        for_queries((problem.k,), problem)
-        for_keys((problem.q,), problem)
+        problem = _Problem(*addresses(*tensors), *strides, b, sq, sk, h)
+        for_queries((problem.k,), problem)()
+        for_keys((problem.q,), problem)()
 
     return run

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runner.kernels.common.devices import is_hopper
 from runner.kernels.common.layouts import power_of_two, tma_can_read
-from runner.kernels.common.nvrtc import Macros, launcher
+from runner.kernels.common.nvrtc import Launch, Macros, addresses, bound, launcher
 from runner.kernels.common.plans import Run
 from runner.kernels.dsa_index import cuda_select
 
@@ -82,7 +82,7 @@ def plan(
     template = bytes(_Problem(*[None] * 5, weights.stride(), *strides, units, per_block, b, sq, sk, h))
     alternates = sq <= queries
     operands = -(-d // width) * 128 * (2 * COLUMNS + _stages(alternates, selects) * KEYS)
-    launch = launcher(
+    score = launcher(
         SOURCE,
         "dsa_index_forward",
         macros_for(q.dtype, h, d, start is not None, alternates, selects),
@@ -93,17 +93,18 @@ def plan(
         device=q.device,
     )
 
+    def bind(q: int, weights: int, k: int, k_scale: Any, start: Any, end: Any, out: int, earlier: Any = None) -> Launch:
+        problem = _Problem.from_buffer_copy(template)
+        problem.out, problem.weights, problem.k_scale, problem.start, problem.end = out, weights, k_scale, start, end
+        if earlier is not None:
+            problem.earlier = earlier
+        return score((q, k), problem)
+
     def run(
         q: Tensor, weights: Tensor, k: Tensor, k_scale: Any, start: Any, end: Any, out: Tensor, *earlier: Any
     ) -> None:
-        problem = _Problem.from_buffer_copy(template)
-        problem.out, problem.weights = out.data_ptr(), weights.data_ptr()
-        if k_scale is not None:
-            problem.k_scale = k_scale.data_ptr()
-        if start is not None:
-            problem.start, problem.end = start.data_ptr(), end.data_ptr()
-        if earlier:
-            problem.earlier = cuda_select.describe(*earlier)
-        launch((q.data_ptr(), k.data_ptr()), problem)
+        pointers = addresses(q, weights, k, k_scale, start, end, out)
+        launch = bind(*(*pointers, cuda_select.describe(*earlier))) if earlier else bound(bind, pointers)
+        launch()
 
     return run

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.kernels.common.nvrtc import launcher
+from runner.kernels.common.nvrtc import Launch, addresses, bound, launcher
 from runner.kernels.common.plans import Run
 
 SOURCE = Path(__file__).with_name("select.cu")
@@ -24,9 +24,8 @@ class Selection(ctypes.Structure):
 
 def describe(scores: Tensor, start: Tensor | None, end: Tensor | None, indices: Tensor) -> Selection:
     """`scores` is a contiguous [b,sq,sk], in memory that starts and ends at multiples of 32 bytes."""
-    addresses = (None if x is None else x.data_ptr() for x in (scores, indices, start, end))
     strides = ((0, 0) if x is None else x.stride()[:2] for x in (indices, start, end))
-    return Selection(*addresses, *strides, *scores.shape, indices.shape[2])
+    return Selection(*addresses(scores, indices, start, end), *strides, *scores.shape, indices.shape[2])
 
 
 def plan(scores: Tensor, start: Tensor | None, end: Tensor | None, indices: Tensor) -> Run:
@@ -34,7 +33,7 @@ def plan(scores: Tensor, start: Tensor | None, end: Tensor | None, indices: Tens
     rows = scores.shape[0] * scores.shape[1]
     # Two blocks on an SM hide each other's waits. Where there are too few rows for that, one gets all the threads.
     threads = 512 if rows > torch.cuda.get_device_properties(scores.device).multi_processor_count else 1024
-    launch = launcher(
+    select = launcher(
         *(SOURCE, "dsa_select", (("BLOCK", threads),), []),
         blocks=rows,
         threads=threads,
@@ -43,11 +42,9 @@ def plan(scores: Tensor, start: Tensor | None, end: Tensor | None, indices: Tens
     )
     template = bytes(describe(scores, start, end, indices))
 
-    def run(scores: Tensor, start: Any, end: Any, indices: Tensor) -> None:
+    def bind(*pointers: Any) -> Launch:
         selection = Selection.from_buffer_copy(template)
-        selection.scores, selection.indices = scores.data_ptr(), indices.data_ptr()
-        if start is not None:
-            selection.start, selection.end = start.data_ptr(), end.data_ptr()
-        launch((), selection)
+        selection.scores, selection.start, selection.end, selection.indices = pointers
+        return select((), selection)
 
-    return run
+    return lambda *tensors: bound(bind, addresses(*tensors))()

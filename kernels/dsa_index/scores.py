@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.kernels.common.devices import is_hopper
+from runner.kernels.common.devices import allocator, is_hopper
 from runner.kernels.common.library import LIBRARY, define, first_that_takes, imported, plan_in
 from runner.kernels.common.plans import Run, planned
 
@@ -59,10 +59,11 @@ def _plan(q: Tensor, weights: Tensor, k: Tensor, k_scale: Any, start: Any, end: 
     if 0 in shape:
         return lambda q, *_: q.new_empty(shape, dtype=dtype)
     launch = first_that_takes("index_scores", PLANS, language, q, weights, k, k_scale, *for_each_item(q, start, end))
+    new_scores = allocator(shape, dtype, q.device)
 
-    def run(q: Tensor, *others: Tensor | None) -> Tensor:
-        out = q.new_empty(shape, dtype=dtype)
-        launch(q, *others, out)
+    def run(*tensors: Tensor | None) -> Tensor:
+        out = new_scores()
+        launch(*tensors, out)
         return out
 
     return run

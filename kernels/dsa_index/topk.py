@@ -71,11 +71,10 @@ def _plan_chunks(language: str, *arguments: Any) -> Run:
     )
 
     def run_whole(*tensors: Any) -> Tensor:
-        """As in decoding, where slicing would take longer than the launches."""
-        (score, select), ranges = launches[0], for_each_item(tensors[0], *tensors[4:])
-        indices, scores = new_indices(), new_scores().as_strided((b, sq, sk), (sq * sk, sk, 1))
-        score(*tensors[:4], *ranges, scores)
-        select(scores, *ranges, indices)
+        """As in decoding, where views would take longer than the launches, which read only addresses."""
+        (score, select), indices, scores = launches[0], new_indices(), new_scores()
+        score(*tensors, scores)
+        select(scores, *tensors[4:], indices)
         return indices
 
     def run(*tensors: Any) -> Tensor:

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from runner.kernels.common.layouts import SHARED_MEMORY
-from runner.kernels.common.nvrtc import launcher
+from runner.kernels.common.nvrtc import addresses, launcher
 from runner.kernels.common.plans import Run
 from runner.kernels.mamba3_mimo.checks import TENSORS, by_name, count_sequences
-from runner.kernels.mamba3_mimo.cuda_tools import addresses, expect_tiles, input_tiles, layer_macros, rows_like
+from runner.kernels.mamba3_mimo.cuda_tools import expect_tiles, input_tiles, layer_macros, rows_like
 from runner.kernels.mamba3_mimo.triton_layer import begin_backward, count_chunks, end_backward, sizes_of
 from runner.kernels.mamba3_mimo.triton_tiles import FACTORS, Sizes
 
@@ -72,12 +72,12 @@ def plan(*arguments: Any) -> Run:
         schedule, states, d_states, d = begin_backward(arguments, L)
         read = x["q"], x["k"], x["v"], x.get("z", d_y), d_y, schedule.theta, schedule.factors
         ends = schedule.total_angle, carry, d_final, states, d_states, d.get("carry")
-        find_states(addresses(*read), _Walk(addresses(*map(x.get, WEIGHTS), cu_seqlens, *ends), S, sequences))
+        find_states(addresses(*read), _Walk(addresses(*map(x.get, WEIGHTS), cu_seqlens, *ends), S, sequences))()
 
         shapes = (slices, 448 * L.R + WARPS), (slices, 3, L.C), (slices * WARPS, 2, L.C)
         d_weights, *shares = (x["dt"].new_empty(count, L.H, *shape) for shape in shapes)
         tensors = *map(x.get, INPUTS), *schedule[:3], d_total_angle, *map(d.get, GRADIENTS), d_weights, *shares
-        launch(addresses(states, d_states), _Problem(addresses(*tensors), S))
+        launch(addresses(states, d_states), _Problem(addresses(*tensors), S))()
         del states, d_states
         end_backward(x, d, schedule.chunks, shares[0], shares[1], L)
         return d | _weight_gradients(d_weights.sum(0), L)

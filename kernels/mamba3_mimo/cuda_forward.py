@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from runner.kernels.common.devices import allocator
-from runner.kernels.common.nvrtc import launcher
+from runner.kernels.common.nvrtc import Launch, addresses, bound, launcher
 from runner.kernels.common.plans import Run
 from runner.kernels.mamba3_mimo.checks import TENSORS, by_name
-from runner.kernels.mamba3_mimo.cuda_tools import addresses, expect_tiles, input_tiles, layer_macros, rows_like
+from runner.kernels.mamba3_mimo.cuda_tools import expect_tiles, input_tiles, layer_macros, rows_like
 
 FORWARD, SCAN = (Path(__file__).with_name(name) for name in ("forward.cu", "scan.cu"))
 BY_ADDRESS = ("q_bias", "k_bias", "mimo_v", "mimo_z", "mimo_o", "D", "adt", "dt", "trap")
@@ -70,20 +70,24 @@ def plan(*arguments: Any) -> Run:
     pick_tiles = operator.itemgetter(*map(TENSORS.index, ("q", "k", "v", "z" if "z" in x else "v", "angles")))
     pick_others = operator.itemgetter(*map(TENSORS.index, BY_ADDRESS), -1)
 
+    def bind(scratch: int, y: int, final: int | None, total_angle: int | None, *pointers: Any) -> list[Launch]:
+        tiles, given, ends = pick_tiles(pointers), pick_others(pointers), (pointers[-2], final, total_angle)
+        if segments == 1:
+            return [find_outputs(tiles, _Forward((*given, *ends, None, y), S, 1))]
+        parts = [scratch + 4 * start for start in starts]
+        return [
+            find_states(tiles, _Forward((*given, None, *parts, None), S, segments)),
+            scan((), _Scan((*parts, *ends), segments)),
+            find_outputs(tiles, _Forward((*given, parts[0], None, None, None, y), S, segments)),
+        ]
+
     def run(*arguments: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
         y, final, total_angle = new_y() if arguments[-1] is None else new_y().zero_(), None, None
         if return_state:
             final, total_angle = (y.new_empty(sequences, H, *shape, dtype=torch.float32) for shape in ((P, N), (A,)))
-        pointers, ends, out = addresses(*arguments), addresses(arguments[-2], final, total_angle), y.data_ptr()
-        tiles, given = pick_tiles(pointers), pick_others(pointers)
-        if segments == 1:
-            find_outputs(tiles, _Forward((*given, *ends, None, out), S, 1))
-            return y, final, total_angle
-        scratch = new_scratch()
-        parts = [scratch.data_ptr() + 4 * start for start in starts]
-        find_states(tiles, _Forward((*given, None, *parts, None), S, segments))
-        scan((), _Scan((*parts, *ends), segments))
-        find_outputs(tiles, _Forward((*given, parts[0], None, None, None, out), S, segments))
+        scratch = new_scratch() if segments > 1 else None
+        for launch in bound(bind, addresses(scratch, y, final, total_angle, *arguments)):
+            launch()
         return y, final, total_angle
 
     return run

@@ -44,7 +44,3 @@ def input_tiles(x: dict[str, Any]) -> tuple[Any, Any]:
     (B, S, R, G, N), (H, P) = x["q"].shape, x["v"].shape[2:]
     keys = rows_like(1, B * S, R, G * N).transpose(1, 2), (1, R, 64 // R, 64)
     return keys, (rows_like(1, 1, B * S, H * P), (1, 1, 64 // R, 64))
-
-
-def addresses(*tensors: Tensor | None) -> tuple[Any, ...]:
-    return tuple([x if x is None else x.data_ptr() for x in tensors])

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.kernels.common.devices import allocator
 from runner.kernels.common.layouts import power_of_two, tma_can_read
-from runner.kernels.common.nvrtc import Macros, launcher
+from runner.kernels.common.nvrtc import Launch, Macros, addresses, bound, launcher
 from runner.kernels.common.plans import Run
 from runner.kernels.mamba3_mimo.checks import TENSORS
 from runner.kernels.mamba3_mimo.cuda_tools import layer_macros
@@ -47,11 +48,15 @@ def plan(*arguments: Any) -> Run:
     if 0 in shape:
         return lambda *tensors: tensors[3].new_empty(shape)
     grid = {"blocks": B * shape[1], "threads": THREADS, "shared_bytes": 0}
-    launch = launcher(SOURCE, "mamba3_step", macros_for(x, arguments[-1]), [], **grid, device=x["q"].device)
+    step = launcher(SOURCE, "mamba3_step", macros_for(x, arguments[-1]), [], **grid, device=x["q"].device)
+    new_y = allocator(shape, x["v"].dtype, x["q"].device)
+
+    def bind(*pointers: Any) -> Launch:
+        return step((), _Problem(*pointers))
 
     def run(*tensors: Any) -> Tensor:
-        y = tensors[3].new_empty(shape)
-        launch((), _Problem(*[x if x is None else x.data_ptr() for x in tensors], y.data_ptr()))
+        y = new_y()
+        bound(bind, addresses(*tensors, y))()
         torch.autograd.graph.increment_version(tensors[: len(STATE)])  # a backward that saved them must refuse
         return y
 

@@ -62,4 +62,4 @@ def apply(tensors: tuple[Any, ...], state: Any, pairwise: bool, language: str | 
 
 def backend(pairwise: bool = True, **x: Tensor) -> Tensor:
     """As the runner calls it: every tensor by name."""
-    return _step(*map(x.get, STATE), *map(x.get, TENSORS), pairwise)
+    return _step(*map(x.get, STATE), *map(x.get, TENSORS), pairwise, None)

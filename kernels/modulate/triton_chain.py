@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runner.kernels.common.checks import expect
-from runner.kernels.common.devices import is_hopper
+from runner.kernels.common.devices import allocator, is_hopper
 from runner.kernels.common.plans import Run
 from runner.kernels.common.triton_tools import Launcher
 from runner.kernels.modulate.triton_tiles import (
@@ -133,9 +133,10 @@ def plan(
         num_warps=warps,
         **limits,
     )
+    new = allocator(shape, x.dtype, x.device)
 
     def run(x: Tensor, *others: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        outputs = x.new_empty(shape), x.new_empty(shape), x.new_empty(shape)
+        outputs = new(), new(), new()
         launch(x, *others, *outputs)
         return outputs
 

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runner.kernels.common.checks import expect
+from runner.kernels.common.devices import allocator
 from runner.kernels.common.plans import Run, planned
 from runner.kernels.common.triton_tools import Launcher
 from runner.kernels.modulate import triton_chain
@@ -142,9 +143,10 @@ def plan_residual(
     strides = (None if tensor is None else tensor.stride() for tensor in strided)
     constants = width, piece, batch > 1, rows_ahead(ahead_kib, x, branch) if has_norm else 0, 1 / input_scale, to
     launch = Launcher(_rows, programs, x, *strides, index.stride(0), tokens, table[0], eps, *constants, num_warps=warps)
+    new_hidden, new_out = (allocator(shape, kind, x.device) for kind in (x.dtype, dtype))
 
     def run(x: Tensor, branch: Tensor | None, index: Tensor, *tables: Tensor | None) -> list[Tensor]:
-        hidden, out = x.new_empty(shape) if has_branch else None, x.new_empty(shape, dtype=dtype) if has_norm else None
+        hidden, out = new_hidden() if has_branch else None, new_out() if has_norm else None
         launch(x, branch, *tables, index, hidden, out)
         return [tensor for tensor in (hidden, out) if tensor is not None]
 

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runner.kernels.common.checks import expect
+from runner.kernels.common.devices import allocator
 from runner.kernels.common.layouts import power_of_two
 from runner.kernels.common.plans import Run, planned
 from runner.kernels.common.triton_ptx import widen
@@ -98,9 +99,10 @@ def plan(
         *(heads, head_dim, half, math.gcd(half, 8, block_d), block_h, block_d, passes),
         num_warps=warps,
     )
+    new_out = allocator(shape, x.dtype, x.device)
 
     def run(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        out = x.new_empty(shape)
+        out = new_out()
         launch(x, weight, cos, sin, out)
         return out
 

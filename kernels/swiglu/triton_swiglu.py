@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runner.kernels.common.checks import expect
+from runner.kernels.common.devices import allocator
 from runner.kernels.common.plans import Run, after, planned
 from runner.kernels.common.triton_tools import Launcher
 from runner.kernels.quantize.operands import operand_dtype
@@ -51,9 +52,10 @@ def plan(x: Tensor, block: int = 1024, warps: int = 4, *, to: str | None = None,
     launch = Launcher(
         _swiglu, programs, x, rows.stride(), rows.shape[1], shape[-1], block, 1 / input_scale, to, num_warps=warps
     )
+    new_out = allocator(shape, dtype, x.device)
 
     def run(x: Tensor) -> Tensor:
-        out = x.new_empty(shape, dtype=dtype)
+        out = new_out()
         launch(x, out)
         return out
 

@@ -107,7 +107,7 @@ def nvrtc_launches(module):
             maps = [_map(x, x.shape, [*tma_strides(x), 1], box, 128) for x, box in tiles]
             launch(_nvrtc_ptx(source, macros), name, [blocks], threads, shared_bytes, [*maps, bytes(struct)], tensors)
 
-        return run
+        return lambda *arguments: functools.partial(run, *arguments)
 
     with mock.patch.multiple(module, launcher=launcher, plan=remembering), as_hopper():
         yield
