@@ -20,16 +20,14 @@ from runner.kernels.common.sm90.primitives import divide
 from runner.kernels.common.sm90.softmax import Scales
 from runner.kernels.fmha.cute import scheduler
 from runner.kernels.fmha.cute.results import store
-from runner.kernels.fmha.cute.schedule import Sizes, WorkTile, tile_at
+from runner.kernels.fmha.cute.schedule import Sizes, WorkTile, packs_of, tile_at
 from runner.kernels.fmha.cute.scheduler import Queue
 
 
 def _rows(mainloop: Mainloop, item: WorkTile, sizes: Sizes) -> list[tuple[Int32, Int32]]:
     """The token, and the head within its group, of this thread's two rows."""
     tiling = mainloop.tiling
-    run, pack = item.unit + mainloop.number, 0
-    if tiling.has_packs:
-        run, pack = divide(run, sizes.packs)
+    run, pack = divide(item.unit + mainloop.number, packs_of(sizes, tiling))
     places = [divide(mainloop.thread // 32 * 16 + mainloop.thread % 32 // 4 + row, tiling.pack) for row in (0, 8)]
     return [(run * tiling.tokens + token, pack * tiling.pack + head) for token, head in places]
 

@@ -14,7 +14,7 @@ from runner.kernels.common.sm90.loading import CHANNELS, box_in, copy, rows_of, 
 from runner.kernels.common.sm90.pipeline import Pipeline
 from runner.kernels.common.sm90.primitives import Operand, Source, at, divide
 from runner.kernels.fmha.cute import scheduler
-from runner.kernels.fmha.cute.schedule import Sizes, WorkTile, tile_at
+from runner.kernels.fmha.cute.schedule import Sizes, WorkTile, packs_of, tile_at
 from runner.kernels.fmha.cute.scheduler import Queue
 from runner.kernels.fmha.cute.sequences import Indices
 from runner.kernels.fmha.cute.tiling import Variant
@@ -48,7 +48,7 @@ def _load_queries(
     if tiling.is_packed:
         sequence = cute.domain_offset(((0, item.q_start), 0), sequence)
     for number in range(tiling.units):
-        corner = divide(item.unit + number, sizes.packs)[::-1], cluster_rank(tiling)
+        corner = divide(item.unit + number, packs_of(sizes, tiling))[::-1], cluster_rank(tiling)
         target = cute.group_modes(pipeline.tiles[None, None, pipeline.slot(turn) * tiling.units + number], 0, 2)
         copy(source, cute.local_tile(sequence, _query_box(tiling), corner), target, barrier, is_read_once=True)
 

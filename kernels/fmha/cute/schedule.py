@@ -97,9 +97,14 @@ def _ceil(a: Int32, b: int) -> Int32:
     return divide(a + (b - 1), b)[0]
 
 
+def packs_of(sizes: Sizes, tiling: Variant) -> Int32 | int:
+    """A constant where it can be, since a division delays a block's first load."""
+    return sizes.packs if tiling.has_packs else 1
+
+
 def count_blocks(q_len: Int32, sizes: Sizes, tiling: Variant) -> Int32:
     """The items along one KV head's rows."""
-    return _ceil(sizes.packs * _ceil(q_len, tiling.tokens), tiling.units)
+    return _ceil(packs_of(sizes, tiling) * _ceil(q_len, tiling.tokens), tiling.units)
 
 
 def order(left: Int32, heads: Int32, blocks: Int32, kv_len: Int32, sizes: Sizes) -> tuple[Int32, Int32]:
@@ -119,8 +124,9 @@ def work_tile(
 ) -> WorkTile:
     """Rows with no keys get one tile, all masked."""
     mask, unit = Mask(sequence.q_len, sequence.kv_len, sizes.behind, sizes.ahead), block * tiling.units
-    first_token = divide(unit, sizes.packs)[0] * tiling.tokens
-    last_token = cutlass.min((divide(unit + tiling.units - 1, sizes.packs)[0] + 1) * tiling.tokens, sequence.q_len) - 1
+    packs = packs_of(sizes, tiling)
+    first_token = divide(unit, packs)[0] * tiling.tokens
+    last_token = cutlass.min((divide(unit + tiling.units - 1, packs)[0] + 1) * tiling.tokens, sequence.q_len) - 1
     start = divide(mask.start(first_token), tiling.block_n)[0] if tiling.has_window else Int32(0)
     end = _ceil(mask.end(last_token), tiling.block_n)
     share = divide(end - start + sizes.splits - 1, sizes.splits)[0]
