@@ -153,6 +153,15 @@ def test_refusals(dry, head_dim, knobs, words):
     assert not dry
 
 
+@pytest.mark.parametrize(
+    ("dtype", "kv_len", "window", "keys"),
+    [(FP16, 8192, None, 160), (FP16, 8191, None, 128), (FP16, 8192, 1024, 128), (BF16, 8192, None, 128)],
+)
+def test_long_rows_in_fp16_get_wider_tiles(dry, dtype, kv_len, window, keys):
+    attention(**fmha.inputs(1, 4, 1, 1024, kv_len, 128, dtype, "meta"), window=window)
+    assert dry[0][0].block_n == keys
+
+
 @pytest.mark.parametrize("head_dim", [64, 128, 256, 512])
 @pytest.mark.parametrize("p_path", ["registers", "shared"])
 def test_it_compiles_for_hopper_with_no_spill(head_dim, p_path):

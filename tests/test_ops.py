@@ -205,6 +205,17 @@ def test_on_a_gpu(hopper, name, language):
 
 
 @pytest.mark.gpu
+def test_tritons_hooks_see_every_launch(hopper, monkeypatch):
+    import triton
+
+    values, seen = INPUTS["swiglu"](hopper), []
+    expected = ops.swiglu(**values)
+    monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [seen.append])
+    assert_same(ops.swiglu(**values), expected)
+    assert [launch.get()["name"] for launch in seen] == ["_swiglu"]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("name", "language"), CALLS)
 def test_a_plan_keeps_no_tensor_alive(hopper, name, language):
     with torch.no_grad():  # which no other test has planned under

@@ -50,6 +50,12 @@ def descriptor_like(x: torch.Tensor, height: int, width: int) -> Callable[[torch
     return describe
 
 
+def _has_launch_hooks() -> bool:
+    """Each is a chain of functions, which a user may have replaced by one function."""
+    enter, leave = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
 class Launcher:
     """A kernel with its grid and its trailing arguments fixed. A call gives the leading ones, which are tensors.
 
@@ -61,18 +67,21 @@ class Launcher:
         on_device_of(like)  # refuses a CPU tensor now, not at the first call
         self.kernel, self.grid, self.device = kernel, (programs, 1, 1), like.device
         self.fixed, self.options = fixed, {"enable_fp_fusion": True} | options
-        self.compiled: Any = None
+        self.compiled: Any = None  # and always so in the interpreter
 
     def __call__(self, *tensors: Any) -> None:
         if self.compiled is not None:  # given addresses, Triton does not ask the driver about each
             addresses = [x.data_ptr() if type(x) is torch.Tensor else x for x in tensors]
-            self.compiled(*addresses, *self.fixed, stream=current_stream(self.device))
+            kernel, stream = self.compiled, current_stream(self.device)
+            if _has_launch_hooks():
+                kernel[self.grid](*addresses, *self.fixed, stream=stream)
+            else:  # as Inductor launches: with no description for the two hooks, and no hooks
+                header = *self.grid, stream, kernel.function, kernel.packed_metadata, None, None, None
+                kernel.run(*header, *addresses, *self.fixed)
             return
         try:
-            compiled = self.kernel[self.grid](*tensors, *self.fixed, **self.options)
+            self.compiled = self.kernel[self.grid](*tensors, *self.fixed, **self.options)
         except triton.OutOfResources as error:
             raise NotImplementedError(
                 f"this tiling needs {error.required} of {error.name}; the GPU has {error.limit}"
             ) from error
-        if compiled is not None:  # the interpreter compiles nothing
-            self.compiled = compiled[self.grid]

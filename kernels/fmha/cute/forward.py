@@ -29,6 +29,7 @@ from runner.kernels.fmha.cute.schedule import count_thread_blocks, make_schedule
 from runner.kernels.fmha.cute.tiling import Variant, choose
 
 KNOBS = ("p_path", "pv_width", "warpgroups", "block_n", "stages", "keeps_statistics")
+LONG = 8192  # keys
 
 
 @functools.cache
@@ -61,6 +62,7 @@ def _variant(problem: Problem, knobs: dict[str, Any]) -> Variant:
         *(head_dim, value_dim, group, power_of_two(group) * q_len <= ROWS),
         **knobs,
         exact_max=not problem.normalize,
+        is_long_fp16=problem.q.dtype == torch.float16 and rows >= LONG and not (problem.is_ragged or problem.window),
         has_window=problem.window is not None,
         has_softcap=problem.softcap is not None,
         is_ragged=problem.is_ragged,

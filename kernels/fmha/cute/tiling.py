@@ -52,9 +52,14 @@ def choose(
     block_n: int | None = None,
     stages: int | None = None,
     exact_max: bool = False,
+    is_long_fp16: bool = False,
     **options: Any,
 ) -> Variant:
-    """The largest tile that fits beside the knobs given. `is_short`: one unit holds all the queries of a key head."""
+    """The largest tile that fits beside the knobs given. `is_short`: one unit holds all the queries of a key head.
+
+    Spread scores make fp16 rescale at every tile, so it gains from fewer tiles where rows are too long to notice a
+    ragged last one.
+    """
     check_knob("p_path", p_path, P_PATHS)
     check_knob("pv_width", pv_width, (64, 128, 192, 256, 384, 512))
     check_knob("warpgroups", warpgroups, range(1, 4))
@@ -64,7 +69,8 @@ def choose(
     usual = 1 if is_short else 3 if max(head_dim, width) <= 64 else 2
     pack = power_of_two(group) if is_short else math.gcd(group, ROWS)
     depths = (3, 2) if usual == 3 or (is_short and width != 128) else (2,)  # decoding at 128 is faster with two
-    for keys in (block_n,) if block_n else (128, 96, 64, 48, 32, 16):
+    widest = (160,) if is_long_fp16 and not is_short and _padded(head_dim) == width == 128 else ()
+    for keys in (block_n,) if block_n else (*widest, 128, 96, 64, 48, 32, 16):
         for count in (stages,) if stages else depths:
             sizes = head_dim, value_dim, pack, warpgroups or usual, keys, count, width
             tiling = Variant(
