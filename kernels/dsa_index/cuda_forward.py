@@ -93,9 +93,9 @@ def plan(
         device=q.device,
     )
 
-    def bind(q: int, weights: int, k: int, k_scale: Any, start: Any, end: Any, out: int, earlier: Any = None) -> Launch:
+    def bind(*pointers: Any, earlier: cuda_select.Selection | None = None) -> Launch:
         problem = _Problem.from_buffer_copy(template)
-        problem.out, problem.weights, problem.k_scale, problem.start, problem.end = out, weights, k_scale, start, end
+        q, problem.weights, k, problem.k_scale, problem.start, problem.end, problem.out = pointers
         if earlier is not None:
             problem.earlier = earlier
         return score((q, k), problem)
@@ -104,7 +104,7 @@ def plan(
         q: Tensor, weights: Tensor, k: Tensor, k_scale: Any, start: Any, end: Any, out: Tensor, *earlier: Any
     ) -> None:
         pointers = addresses(q, weights, k, k_scale, start, end, out)
-        launch = bind(*(*pointers, cuda_select.describe(*earlier))) if earlier else bound(bind, pointers)
+        launch = bind(*pointers, earlier=cuda_select.describe(*earlier)) if earlier else bound(bind, pointers)
         launch()
 
     return run
