@@ -98,8 +98,8 @@ def _ceil(a: Int32, b: int) -> Int32:
 
 
 def packs_of(sizes: Sizes, tiling: Variant) -> Int32 | int:
-    """A constant where it can be, since a division delays a block's first load."""
-    return sizes.packs if tiling.has_packs else 1
+    """A constant where it can be, since a division delays each item's loads. In a cluster, that makes ptxas spill."""
+    return sizes.packs if tiling.has_packs or tiling.cluster_size > 1 else 1
 
 
 def count_blocks(q_len: Int32, sizes: Sizes, tiling: Variant) -> Int32:
