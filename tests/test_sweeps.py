@@ -153,6 +153,21 @@ def test_resume_reruns_what_is_missing_failed_or_changed(tmp_path):
     assert len((tmp_path / "sweep/superseded.jsonl").read_text().splitlines()) == 9
 
 
+def test_resume_keeps_a_case_that_made_triton_build_its_launcher(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import pathlib, sys, types\n"
+        "built = pathlib.Path(__file__).with_name('__triton_launcher.cpython-312-x86_64-linux-gnu.so')\n"
+        "built.touch()\n"
+        "sys.modules['__triton_launcher'] = module = types.ModuleType('__triton_launcher')\n"
+        "module.__file__ = str(built)\n"
+        "def doubled(x):\n    return x * 2\n"
+    )
+    sweep = [*TOY, "out=sweep", "impl=mine.py:doubled"]
+    (first,) = run(tmp_path, *sweep).records
+    assert first["status"] == "pass"
+    assert run(tmp_path, *sweep, "resume=true").records == [first]
+
+
 def test_sweeps_started_together_never_share_a_folder(tmp_path):
     processes = [start(tmp_path, *TOY, "backend=add") for _ in range(2)]
     assert [finish(process, tmp_path).code for process in processes] == [0, 0]

@@ -22,7 +22,7 @@ def still_holds(record: Record, case: Case, environment: str) -> bool:
     return (
         record["status"] in FINE
         and all(stored.get(key) == value for key, value in fingerprint(case, environment).items())
-        and all(provenance.file_digest(path) == then for path, then in stored.get("sources", {}).items())
+        and provenance.are_unchanged(stored.get("sources", {}))
     )
 
 

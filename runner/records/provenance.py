@@ -18,6 +18,7 @@ NATIVE = (".cu", ".cuh", ".cpp", ".cc", ".h", ".hpp")
 NOTABLE = re.compile(
     r"kernel_runner|triton|tilelang|mamba_ssm|flash.*|nvidia_cutlass_dsl|fastvideo_kernel|quack_kernels"
 )
+TRITON_HELPERS = ("cuda_utils.", "__triton_launcher.")  # modules that Triton builds into its cache on first use
 CHANGED = "changed while the case ran"  # in place of a digest, which no file has
 _dependencies: dict[str, str | None] = {}
 
@@ -80,6 +81,12 @@ def loaded_sources(since: float) -> dict[str, str | None]:
     for folder in {file.parent for file in files if file.parent.is_dir()}:
         files.update(path for path in folder.iterdir() if path.suffix in NATIVE)
     return {str(file): _digest_as_of(file, since) for file in sorted(files) if file.exists()} | _dependencies
+
+
+def are_unchanged(sources: dict[str, str | None]) -> bool:
+    """Whether the files of `loaded_sources` still have those digests. A compiler's cache may come and go."""
+    written = (path for path in sources if not Path(path).name.startswith(TRITON_HELPERS))
+    return all(file_digest(path) == sources[path] for path in written)
 
 
 def _digest_as_of(file: Path, since: float) -> str | None:

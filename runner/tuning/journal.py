@@ -29,8 +29,7 @@ def _read(stem: str | Path) -> list[Tree]:
 
 
 def _still_holds(fields: Fields) -> bool:
-    sources = fields.get("sources", {}).items()
-    return fields["status"] in FINE and all(provenance.file_digest(path) == then for path, then in sources)
+    return fields["status"] in FINE and provenance.are_unchanged(fields.get("sources", {}))
 
 
 class Journal:
