@@ -59,6 +59,15 @@ def test_triton_compiles_for_hopper(kernel, head_dim, dtype):
     assert ("wgmma" in only.asm["ptx"] and "cp.async.bulk.tensor" in only.asm["ptx"]) == (dtype == BF16)
 
 
+@pytest.mark.parametrize("kv_len, causal, warps", [(4096, False, 8), (4096, True, 4), (4095, False, 4)])
+def test_triton_takes_its_large_tile_only_for_long_unmasked_rows(kernel, kv_len, causal, warps):
+    q, k = (torch.empty(2, heads, length, 128, dtype=torch.bfloat16) for heads, length in ((16, 4096), (1, kv_len)))
+    with compiling_for_hopper() as compiled:
+        kernel.attention(q, k, k, causal)
+    assert compiled[0].metadata.num_warps == warps
+    assert compiled[0].metadata.shared <= SHARED_MEMORY
+
+
 def test_triton_refuses_clearly(kernel):
     q, k, v = fmha.inputs(1, 4, 2, 8, 8, 64, BF16, "cpu").values()
     with pytest.raises(ValueError, match="Hkv dividing H"):

@@ -242,6 +242,8 @@ HOPPER = {
     256: Tiling(128, 64, 256, 8, 2),
     512: Tiling(64, 32, 256, 4, 3),
 }
+# What `tune` finds at head dim 128 where many queries each see LONG keys or more.
+LONG, LONG_UNMASKED = 4096, Tiling(128, 128, 128, 8, 3)
 # For fp32, for layouts that TMA cannot read, and for GPUs with less shared memory.
 MODEST = {
     64: Tiling(64, 32, 64, 4, 2),
@@ -288,6 +290,8 @@ def _plan(
     tuned = (HOPPER if tma else MODEST)[max(64, _padded(max(head_dim, value_dim)))]
     if tma and q_len <= 64:
         tuned = tuned._replace(block_m=64, warps=4)
+    elif tma and head_dim == value_dim == 128 and kv_len >= LONG and batch * kv_heads * group * q_len >= 32 * LONG:
+        tuned = tuned if causal or window or problem.softcap else LONG_UNMASKED
     block_m, block_n = block_m or tuned.block_m, block_n or tuned.block_n
     block_d, block_dv = _padded(head_dim), min(block_dv or tuned.block_dv, _padded(value_dim))
     if any(size != _padded(size) or size > 256 for size in (block_m, block_n, block_dv)):
