@@ -27,7 +27,7 @@ parts:
   index_gradients: {kernel: dsa_index, shape: prod, backend: cuda, mode: bwd}
   index_scores: {kernel: dsa_index, shape: prod, backend: cuda, baseline: [compile, native_matmul]}
   index_topk: {kernel: dsa_topk, shape: [v32, v32_decode], backend: cuda}
-  mamba: {kernel: mamba3_mimo, shape: [s2048_b16, s2048_h32, s2048], backend: [cuda, tilelang]}
+  mamba: {kernel: mamba3_mimo, shape: [s2048_b16, s2048_h32], backend: [cuda, tilelang]}
   mamba_step: {kernel: mamba3_step, shape: b128_h64, backend: cuda}
   fusions:
     kernel: [rmsnorm_modulate, residual_modulate, swiglu, qknorm_rope]
