@@ -35,12 +35,19 @@ def prepare(x, ticks):
 """
 
 
+def test_a_log_says_that_cases_are_compiling(tmp_path):
+    (tmp_path / "mine.py").write_text(MINE)
+    knobs = ["+backend.ticks=200,201", "backend.compile_ahead=true", "compile_workers=2"]  # four seconds each
+    done = run(tmp_path, *TOY, "impl=mine.py:prepare", *knobs, "-m")
+    assert done.code == 0 and "[0/2] toy mine.py:prepare: compiling" in done.err
+
+
 def test_a_quick_case_does_not_wait_for_a_slow_compiler_which_pauses_meanwhile(tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
     knobs = ["+backend.ticks=200,25,0", "backend.compile_ahead=true", "compile_workers=3"]
     done = run(tmp_path, *TOY, "impl=mine.py:prepare", *knobs, "-m")
     by_ticks = {record["knobs"]["ticks"]: record for record in done.records}
-    assert done.code == 0 and list(by_ticks) == [200, 25, 0] and "compiling" in done.err
+    assert done.code == 0 and list(by_ticks) == [200, 25, 0]
     assert max(done.records, key=lambda record: record["finished"]) == by_ticks[200]
     assert by_ticks[0]["status"] == "pass"  # its head start crashed, and it began again
 
