@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 
 import pytest
 import torch
@@ -224,19 +223,6 @@ def test_a_cached_answer(device, key, copies):
         return cache[key(x)].clone() if copies else cache[key(x)]
 
     assert_wrong(gated(memoised, device), "stale")
-
-
-def test_an_answer_cached_by_the_inputs_contents(device):
-    cache = {}
-
-    def memoised(x, y):
-        key = float(x.float().sum())
-        if key not in cache:
-            time.sleep(0.2)
-            cache[key] = gate(x, y)
-        return cache[key].clone()
-
-    assert_wrong(gated(memoised, device), "has not seen before")
 
 
 def test_a_function_that_ignores_its_arguments(device):

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runner.checking.subject import Subject
-from runner.measure.spec import Conditions, Wrong
+from runner.measure.spec import Conditions
 from runner.timing import statistics, telemetry
+from runner.timing.cached_answers import refuse_cached_answers
 from runner.timing.sampling import Sampler
 from runner.timing.sustained import Sustained
 from runner.timing.timers import Cupti, Events, Graph, L2Flush, Wall
@@ -34,7 +35,7 @@ class Stopwatch:
             Sampler(conditions.sampling, conditions.seed).warm_up(self.wall, subjects)
             for subject in candidates:
                 if not conditions.backward and "unchecked" not in subject.flags:
-                    _refuse_memory_of_values(subject, self.wall)
+                    refuse_cached_answers(subject, self.wall)
             sampler = Sampler(conditions.sampling, conditions.seed, self.monitor.read)
             # Wall time comes first, because CUPTI slows every launch once it is attached.
             waits = sampler.sample(self.wall, subjects, WALL_SHARE) if conditions.timer != "wall" else None
@@ -67,17 +68,6 @@ def _speedup(own: list[float], baseline: list[float]) -> dict[str, float]:
         "speedup_low": ratio.low,
         "speedup_high": ratio.high,
     }
-
-
-def _refuse_memory_of_values(subject: Subject, wall: Wall) -> None:
-    """A cache keyed on the inputs' contents gives right answers, so only the clock can find it out."""
-    for number in range(8):  # an honest function leaves at the first pair, unless the machine stalls it
-        seen, unseen = wall.time(subject.stage(number % 2)), wall.time(subject.stage_unseen(number))
-        if unseen < 2 * seen + 200:
-            return
-    wrong = Wrong(f"takes {unseen / seen:.0f} times as long on values that it has not seen before (is it cached?)")
-    wrong.culprit = subject.backend
-    raise wrong
 
 
 @contextlib.contextmanager
