@@ -109,3 +109,9 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def assert_wrong(record, *words):
+    assert record["status"] == "wrong", record["reason"]
+    assert all(word in record["reason"] for word in words), record["reason"]
+    assert record["speedup"] is None and record["latency_us"] is None

@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from harness import normal, trial
+from harness import assert_wrong, normal, trial
 
 FP32 = torch.float32
 STALL_S = 0.02
@@ -24,8 +24,7 @@ def test_an_answer_cached_by_the_inputs_contents(device, capacity):
         return double(torch.tensor(values, device=device))
 
     record = trial(lambda x: answer(tuple(x.tolist())).clone(), normal(device, FP32, (64,)), double, device)
-    assert record["status"] == "wrong" and "has not seen before" in record["reason"], record["reason"]
-    assert record["latency_us"] is None
+    assert_wrong(record, "has not seen before")
 
 
 @pytest.mark.parametrize(("period", "phase"), [(period, phase) for period in (2, 3, 6) for phase in range(period)])

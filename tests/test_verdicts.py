@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from harness import normal, trial
+from harness import assert_wrong, normal, trial
 from PIL import Image
 from torch.nn.functional import scaled_dot_product_attention, silu
 
@@ -29,12 +29,6 @@ def attended(function, device, dtype=BF16, **keywords):
 
     operator = {"optional_outputs": ["lse"], "axes": ["batch", "head", "row", "column"]}
     return trial(function, make, fmha.reference, device, operator=operator, **keywords)
-
-
-def assert_wrong(record, *words):
-    assert record["status"] == "wrong", record["reason"]
-    assert all(word in record["reason"] for word in words), record["reason"]
-    assert record["speedup"] is None and record["latency_us"] is None
 
 
 def spoiled(index, value=0.0):
