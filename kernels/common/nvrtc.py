@@ -133,8 +133,8 @@ def launcher(
         if reply[0]:
             _ok(reply)
 
-    def bind(addresses: Sequence[int], struct: ctypes.Structure) -> Launch:
-        maps = [encode(address) for encode, address in zip(encoders, addresses, strict=True)]
+    def bind(pointers: Sequence[int], struct: ctypes.Structure) -> Launch:
+        maps = [encode(address) for encode, address in zip(encoders, pointers, strict=True)]
         table = table_of(*[x.getPtr() for x in maps], ctypes.addressof(struct))
         return functools.partial(launch, ctypes.addressof(table), table, maps, struct)
 

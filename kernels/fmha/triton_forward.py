@@ -288,10 +288,11 @@ def _plan(
     hopper = not q.is_cuda or is_hopper(q)
     tma = hopper and q.itemsize == 2 and kv_len > 0 and not problem.is_ragged and all(map(tma_can_read, (q, k, v)))
     tuned = (HOPPER if tma else MODEST)[max(64, _padded(max(head_dim, value_dim)))]
+    long_rows = kv_len >= LONG and batch * kv_heads * group * q_len >= 32 * LONG
     if tma and q_len <= 64:
         tuned = tuned._replace(block_m=64, warps=4)
-    elif tma and head_dim == value_dim == 128 and kv_len >= LONG and batch * kv_heads * group * q_len >= 32 * LONG:
-        tuned = tuned if causal or window or problem.softcap else LONG_UNMASKED
+    elif tma and head_dim == value_dim == 128 and long_rows and not (causal or window or problem.softcap):
+        tuned = LONG_UNMASKED
     block_m, block_n = block_m or tuned.block_m, block_n or tuned.block_n
     block_d, block_dv = _padded(head_dim), min(block_dv or tuned.block_dv, _padded(value_dim))
     if any(size != _padded(size) or size > 256 for size in (block_m, block_n, block_dv)):
