@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from runner.kernels.common.sm90.primitives import at, pack_pair
+from runner.kernels.common.sm90.primitives import at, emit, pack_pair
 from runner.kernels.common.sm90.softmax import select
 from runner.kernels.common.sm90.tiling import Tiling
 
@@ -79,7 +79,8 @@ def store_row(
     tiling: Tiling,
     dtype: Any,
 ) -> None:
+    """The stores are predicated. A branch round each would keep one run's shuffles from overlapping the next one's."""
+    code = "{\n.reg .pred p;\nsetp.ne.u32 p, $5, 0;\n@p st.global.v4.b32 [$0], {$1, $2, $3, $4};\n}"
     for own, run in runs_of(values, column, dtype):
-        store_if(
-            at(results.out, Int32, row * (tiling.value_dim // 2) + (own >> 1), 4), run, wanted & has_column(own, tiling)
-        )
+        address = results.out + row * (2 * tiling.value_dim) + Int64(2 * own)
+        emit(code, "l,r,r,r,r,r", address, *(run[word] for word in range(4)), Int32(wanted & has_column(own, tiling)))

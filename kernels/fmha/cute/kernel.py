@@ -14,13 +14,13 @@ from runner.kernels.common.sm90.epilogue import Results
 from runner.kernels.common.sm90.primitives import Operand, Source
 from runner.kernels.common.sm90.softmax import Scales
 from runner.kernels.fmha.cute.consumer import consume
-from runner.kernels.fmha.cute.producer import describe, produce_keys, produce_values
+from runner.kernels.fmha.cute.producer import describe, load_first, produce_keys, produce_values
 from runner.kernels.fmha.cute.results import MERGE_THREADS, merge
-from runner.kernels.fmha.cute.schedule import Sizes
-from runner.kernels.fmha.cute.scheduler import allocate_queue, initialise_queue, schedule
+from runner.kernels.fmha.cute.schedule import Sizes, WorkTile
+from runner.kernels.fmha.cute.scheduler import allocate_queue, first_item, initialise_queue, schedule
 from runner.kernels.fmha.cute.sequences import Indices
 
-START = 8  # a named barrier, after the producer's
+START = 7  # a named barrier, after those of the main loop
 
 
 @cute.kernel
@@ -38,7 +38,11 @@ def forward(
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     memory = SmemAllocator()
     queue, buffers = allocate_queue(memory), allocate(tiling, dtype, memory=memory)
+    first = WorkTile(*[Int32(0)] * len(WorkTile._fields))
     if warp == 0:
+        if cutlass.const_expr(not tiling.is_packed):
+            first = first_item(indices, sizes, tiling)
+    elif warp == 1:
         cpasync.prefetch_descriptor(k.atom)
         cpasync.prefetch_descriptor(q.atom)
         cpasync.prefetch_descriptor(v.atom)
@@ -55,6 +59,9 @@ def forward(
         cute.arch.barrier_arrive(barrier_id=START, number_of_threads=128 * (tiling.warpgroups + 1))
     else:
         cute.arch.barrier(barrier_id=START, number_of_threads=128 * (tiling.warpgroups + 1))
+    if cutlass.const_expr(not tiling.is_packed):  # noqa: SIM102
+        if warp == 0:
+            load_first(buffers, q, k, first, indices, sizes, tiling)
     cute.arch.griddepcontrol_launch_dependents()  # so that a merge is waiting when this ends
     if warp < 4:
         if cutlass.const_expr(tiling.warpgroups > 1):

@@ -19,8 +19,6 @@ from runner.kernels.fmha.cute.scheduler import Queue
 from runner.kernels.fmha.cute.sequences import Indices
 from runner.kernels.fmha.cute.tiling import Variant
 
-FIRST_QUERIES = 7  # a named barrier, after those of the main loop
-
 
 def _query_box(tiling: Variant) -> Any:
     return (tiling.pack, tiling.tokens), tiling.depth
@@ -135,8 +133,6 @@ def produce_values(
 ) -> None:
     stream, turn, before, landed = Stream(buffers, v, False, tiling), Int32(0), Int32(0), Int32(0)
     tiles = scheduler.wait_for_tiles(queue, turn)
-    if tiles > 0:  # nothing can start without the first keys and queries, so no values get ahead of them
-        cute.arch.barrier(barrier_id=FIRST_QUERIES, number_of_threads=64)
     while tiles > 0:
         pages = _pages(scheduler.read(queue, turn), Int32(0), indices, tiling)
         for step in cutlass.range(tiles, unroll=1):
@@ -150,6 +146,17 @@ def produce_values(
         scheduler.release(queue, turn)
         turn, before = turn + 1, before + tiles
         tiles = scheduler.wait_for_tiles(queue, turn)
+
+
+def load_first(
+    buffers: Buffers, q: Source, k: Source, item: WorkTile, indices: Indices, sizes: Sizes, tiling: Variant
+) -> None:
+    """A block's first keys and queries. Waiting for the scheduler's queue would delay them by half a microsecond."""
+    zero = Int32(0)
+    key, pages = tile_at(item, zero, tiling) * tiling.block_n, _pages(item, zero, indices, tiling)
+    barrier = buffers.k.expect_slot(buffers.k.full_barrier(zero))
+    _copy_tile(Stream(buffers, k, True, tiling), item, zero, key, pages, barrier)
+    _load_queries(buffers.q, q, item, zero, sizes, tiling)
 
 
 @cute.jit
@@ -166,11 +173,10 @@ def produce_keys(
             key, next_pages = tile_at(item, step, tiling) * tiling.block_n, _pages(item, step + 1, indices, tiling)
             if step == cutlass.max(tiles - 2, 0):
                 scheduler.request(queue)
-            _copy_tile(stream, item, count, key, pages, Pipeline.producer_acquire(buffers.k, count))
-            if step == 0:
-                _load_queries(buffers.q, q, item, turn, sizes, tiling)
-                if turn == 0:
-                    cute.arch.barrier_arrive(barrier_id=FIRST_QUERIES, number_of_threads=64)
+            if (count > 0) | tiling.is_packed:  # otherwise `load_first` has done it
+                _copy_tile(stream, item, count, key, pages, Pipeline.producer_acquire(buffers.k, count))
+                if step == 0:
+                    _load_queries(buffers.q, q, item, turn, sizes, tiling)
             pages = next_pages
         scheduler.release(queue, turn)
         turn, before = turn + 1, before + tiles

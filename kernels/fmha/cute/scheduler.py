@@ -109,6 +109,11 @@ def _batched_item(place: Int32, indices: Indices, sizes: Sizes, tiling: Variant)
     return item._replace(only_warpgroup=member - Int32(place < sizes.full))
 
 
+def first_item(indices: Indices, sizes: Sizes, tiling: Variant) -> WorkTile:
+    """Every block has one, and unless the sequences are packed any warp can work it out."""
+    return _batched_item(_dealt(Int32(0), tiling.cluster_size), indices, sizes, tiling)
+
+
 @cute.jit
 def _schedule_batch(queue: Queue, indices: Indices, sizes: Sizes, tiling: cutlass.Constexpr) -> Int32:
     turn, place = Int32(0), _dealt(Int32(0), tiling.cluster_size)
