@@ -126,8 +126,8 @@ def planning():
     """CPU tensors pass for a GPU's, for which plans are kept."""
     with (
         mock.patch.multiple(torch.Tensor, is_cuda=True, get_device=lambda _: 0),
-        mock.patch.multiple(torch.cuda, current_device=int, set_device=int),
-        mock.patch.object(plans, "_thread", threading.local()),
+        mock.patch.object(torch.cuda, "set_device", int),
+        mock.patch.multiple(plans, current_device=int, _thread=threading.local()),
     ):
         yield
 
@@ -162,7 +162,7 @@ def test_each_call_gets_its_own_plan_whichever_call_came_before(planning):
 
 def test_the_dispatcher_is_left_out_only_where_it_has_nothing_to_do():
     op = mock.Mock(_schema=torch.ops.runner.attention.default._schema, return_value="dispatched")
-    call, x = library._with_shortcut(op, lambda *_: "direct"), torch.ones(1)
+    call, x = library._with_shortcut(op, lambda *types: lambda *_: "direct"), torch.ones(1)
     arguments = [x, x, torch.nn.Parameter(x), True, True, None, 0.5, 3, *[None] * 6]
     assert call(*arguments) == "dispatched"
     with mock.patch.object(torch.Tensor, "is_cuda", True):
@@ -172,6 +172,15 @@ def test_the_dispatcher_is_left_out_only_where_it_has_nothing_to_do():
         for watcher in (Dispatched(), torch.device("cpu"), torch.autograd.profiler.profile()):
             with watcher:
                 assert call(*arguments) == "dispatched"
+
+
+def test_a_call_that_skips_the_dispatcher_shares_the_plan_of_one_that_does_not(planning):
+    made, x = [], torch.ones(3)
+    op = library.define(
+        "test_scaled", "Tensor x, float by, Tensor? y", "Tensor", None, lambda *given: made.append(given) or torch.mul
+    )
+    assert op(x, 0.5, 2 * x, "any").sum() == torch.ops.runner.test_scaled(x, 0.5, 2 * x, "any").sum() == 6
+    assert [given[2:] for given in made] == [(0.5, "any")]
 
 
 CALLS = [(name, None) for name in INPUTS]

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from runner.kernels.common.devices import expect_hopper
-from runner.kernels.common.plans import Run, planned
+from runner.kernels.common.plans import Kept, Run, kept_by_types, picker, planned
 
 LIBRARY = torch.library.Library("runner", "FRAGMENT")
 HOPPER_ONLY = ("cute", "cuda", "tilelang")
@@ -19,6 +20,13 @@ WITHOUT_GRADIENTS = "call it under torch.no_grad(), or detach its inputs"
 PLAIN_TYPES: dict[str, tuple[type, ...]] = {kind.__name__: (kind,) for kind in (bool, int, float, str)}
 PLAIN_TYPES["Tensor"] = Tensor, torch.nn.Parameter
 PLAIN_TYPES |= {f"Optional[{name}]": (*kinds, type(None)) for name, kinds in PLAIN_TYPES.items()}
+WATCHERS = (  # whether a mode, a transform, a tracer or the profiler wants to see each op
+    torch._C._len_torch_dispatch_stack,
+    torch._C._len_torch_function_stack,
+    torch._C._are_functorch_transforms_active,
+    torch._C._is_tracing,
+    torch._C._autograd._profiler_enabled,
+)
 Plan = Callable[..., Run]
 
 
@@ -64,29 +72,32 @@ def first_that_takes(name: str, plans: dict[str, Plan], language: str | None, *a
     raise NotImplementedError(f"{name} has no kernel for these inputs ({'; '.join(reasons)})")
 
 
-def _is_watched() -> bool:
-    """Whether a mode, a transform, a tracer or the profiler wants to see each op."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._len_torch_function_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or torch._C._autograd._profiler_enabled()
-    )
+def _places(op: Any) -> tuple[list[int], list[int]]:
+    """Where the op's tensors are among its arguments, and where the others are, with the language last."""
+    arguments = op._schema.arguments
+    tensors = [place for place, x in enumerate(arguments) if "Tensor" in str(x.type)]
+    others = [place for place in range(len(arguments)) if place not in tensors]
+    return tensors, sorted(others, key=lambda place: arguments[place].name == "language")
 
 
-def _with_shortcut(op: Any, run: Run) -> Run:
+def _with_shortcut(op: Any, kept_for: Callable[..., Kept]) -> Run:
     """The dispatcher takes a third of a call's host time. Where it would only pass the arguments on, it is left out."""
     allowed = [PLAIN_TYPES.get(str(argument.type), ()) for argument in op._schema.arguments]
+    tensors_of, options_of = map(picker, _places(op))
 
     @functools.cache
-    def are_plain(*types: type) -> bool:
-        return len(types) == len(allowed) and all(map(operator.contains, allowed, types))
+    def direct_for(*types: type) -> Kept | None:
+        if len(types) != len(allowed) or not all(map(operator.contains, allowed, types)):
+            return None
+        return kept_for(len(tensors_of(types)), *tensors_of(types), *options_of(types))
 
     def call(*arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or not are_plain(*map(type, arguments)) or _is_watched():
+        if is_compiling() or not (direct := direct_for(*map(type, arguments))) or not arguments[0].is_cuda:
             return op(*arguments)
-        return (run if arguments[0].is_cuda else op)(*arguments)
+        for is_watching in WATCHERS:
+            if is_watching():
+                return op(*arguments)
+        return direct(tensors_of(arguments), options_of(arguments))
 
     return call
 
@@ -104,9 +115,7 @@ def define(
     LIBRARY.define(f"{name}({parameters}) -> {returns}")
     op = getattr(torch.ops.runner, name).default
     defaults = tuple(argument.default_value for argument in op._schema.arguments)
-    ranks = [("Tensor" not in str(x.type), x.name == "language") for x in op._schema.arguments]
-    in_order = operator.itemgetter(*sorted(range(len(ranks)), key=ranks.__getitem__))
-    tensors = parameters.count("Tensor")
+    tensors_of, options_of = map(picker, _places(op))
     has_lists = "[]" in parameters
 
     def checked_plan(*arguments: Any) -> Run:
@@ -114,24 +123,26 @@ def define(
             _refuse_gradients(name, arguments)
         return plan(*arguments)
 
-    call = planned(checked_plan)
+    kept_for = kept_by_types(checked_plan)
+    call = planned(checked_plan, kept_for)
 
     def run(*arguments: Any) -> Any:
-        arguments = in_order(arguments + defaults[len(arguments) :])  # the dispatcher drops those at their defaults
+        arguments += defaults[len(arguments) :]  # the dispatcher drops those at their defaults
         if has_lists:
             arguments = tuple(tuple(x) if isinstance(x, list) else x for x in arguments)
-        return call(arguments[:tensors], *arguments[tensors:])
+        return call(tensors_of(arguments), *options_of(arguments))
 
     def run_fake(*arguments: Any) -> Any:
         if not backward:
             _refuse_gradients(name, arguments)
-        return fake(*in_order(arguments + defaults[len(arguments) :])[:-1])
+        arguments += defaults[len(arguments) :]
+        return fake(*tensors_of(arguments), *options_of(arguments)[:-1])
 
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     if not backward:  # the op itself refuses gradients, so PyTorch's stand-in for a backward would only cost time
         LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(op, run_fake, lib=LIBRARY)
-    return op if backward else _with_shortcut(op, run)
+    return op if backward else _with_shortcut(op, kept_for)
 
 
 def define_choice(name: str, parameters: str, returns: str, fake: Callable[..., Any], **plans: Plan) -> Any:

@@ -83,7 +83,7 @@ torch.library.register_autograd(_forward, _differentiate, setup_context=_remembe
 
 
 def needs_gradient(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
+    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
 
 
 def attention(
