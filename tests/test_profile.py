@@ -2,16 +2,21 @@
 
 import math
 import stat
+from functools import partial
 from pathlib import Path
 
 import pytest
-from harness import FIXTURES, QUICK, TOY, run
+import torch
+from harness import FIXTURES, QUICK, TOY, normal, run
 from made_up import ENV, LAUNCH, record
 
+from runner.measure.spec import Backend, Conditions, Operator, Wrong
+from runner.measure.trial import Trial
 from runner.present.labels import launch_name
 from runner.present.profiles import print_profiles
 from runner.profiling import ncu
 from runner.profiling.diagnosis import diagnose
+from runner.profiling.launches import host_time
 from runner.profiling.occupancy import Limits, occupancy
 
 HOPPER = Limits(sms=132, threads=2048, blocks=32, registers=65536, shared_bytes=228 * 1024, reserved_bytes=1024)
@@ -25,6 +30,30 @@ def test_on_a_cpu_there_is_a_row_for_each_operator(tmp_path):
     assert starts == sorted(starts) and all(launch["us"] > 0 for launch in add["launches"])
     assert dawdles["diagnosis"].endswith("outside torch's operators") and dawdles["diagnosis"] in done.out
     assert any(line.split() == ["add", "repeats=3", "knobs:dawdles"] for line in done.out.splitlines())
+
+
+@pytest.mark.parametrize("inplace", [[], ["x"]])
+def test_the_host_time_is_of_calls_with_no_check_between_them_but_the_last_is_checked(monkeypatch, device, inplace):
+    monkeypatch.setattr("runner.profiling.launches.HOST_S", 0.02)
+    events, factor = [], [2]
+
+    def double(x):
+        events.append("call")
+        return x.mul_(factor[0]) if inplace else x * factor[0]
+
+    operator = Operator(normal(device, torch.float32, 64), lambda x: 2 * x, torch.float32)
+    attempt = Trial(operator, Backend("double", lambda: double, inplace=inplace), Conditions(device, "wall"))
+    attempt.check(attempt.solve())
+    subject = attempt.subject
+    monkeypatch.setattr(
+        subject, "_judge", partial(lambda judge, *a: events.append("check") or judge(*a), subject._judge)
+    )
+    events.clear()
+    assert host_time(subject) > 0
+    assert len(events) > 3 and events.index("check") == len(events) - 1
+    factor[0] = 3
+    with pytest.raises(Wrong):
+        host_time(subject)
 
 
 @pytest.mark.parametrize(

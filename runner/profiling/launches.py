@@ -18,25 +18,31 @@ from runner.timing.profiler import profiled
 from runner.timing.statistics import median
 from runner.timing.timers import Activity, Cupti, L2Flush
 
-CALLS, HOST_CALLS = 5, 30
-LONG_CALLS_S = 1.0  # after which no more calls are made for the host's time
+CALLS, FEWEST_HOST_CALLS = 5, 3
+HOST_S = 0.5  # of calls for the host's time
 ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 TRACED = {"grid": "grid", "block": "block", "registers per thread": "registers", "shared memory": "shared_bytes"}
 
 
 def host_time(subject: Subject) -> float:
-    """Microseconds from a call until it returns, without waiting for the device."""
-    times, ends = [], time.monotonic() + LONG_CALLS_S
-    for turn in range(HOST_CALLS):
-        call = subject.stage(turn % 2)
+    """Microseconds from a warmed call until it returns, without waiting for the device.
+
+    Only the last call is checked, since a check drives the function's code out of the processor's caches.
+    """
+    workload = subject.workload
+    changes_inputs = subject.operator.inplace or subject.backend.inplace
+    can_repeat = not (changes_inputs or workload.conditions.backward or workload.reference.is_random)
+    times: list[float] = []
+    ends = time.monotonic() + HOST_S
+    while len(times) < FEWEST_HOST_CALLS or time.monotonic() < ends:
+        if not (times and can_repeat):
+            call = subject.stage(len(times) % 2)
         synchronize(subject.device)
         started = time.perf_counter_ns()
         result = call.run()
         times.append((time.perf_counter_ns() - started) / 1e3)
-        synchronize(subject.device)
-        call.check(result)
-        if turn >= 2 and time.monotonic() > ends:
-            break
+    synchronize(subject.device)
+    call.check(result)
     return median(times)
 
 
