@@ -43,6 +43,7 @@ def attend(function: Callable[..., Any], values: dict[str, Any], **keywords: Any
 def dense_triton() -> None:
     for head_dim, causal in ((128, True), (512, False), (67, True)):
         attend(ops.attention, fmha.inputs(2, 4, 2, 77, 203, head_dim, BF16, GPU), causal=causal, language="triton")
+    attend(ops.attention, fmha.inputs(2, 16, 2, 4099, 4103, 128, BF16, GPU), language="triton")  # the long rows' tile
 
 
 def dense_cute() -> None:

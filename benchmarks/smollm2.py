@@ -1,6 +1,6 @@
 """SmolLM2-135M in bf16 on our attention and on PyTorch's: how far its logits are from fp32's, and its tokens a second.
 
-python benchmarks/smollm2.py [--random-weights]
+python benchmarks/smollm2.py [--model NAME_OR_FOLDER | --random-weights]
 """
 
 import argparse
@@ -21,7 +21,7 @@ SIZES = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "nu
 HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3}
 
 
-def load(random_weights: bool, device: str) -> tuple[Any, dict[str, Any]]:
+def load(random_weights: bool, device: str, source: str = NAME) -> tuple[Any, dict[str, Any]]:
     """The model in fp32 with eager attention, and in bf16 with each of the two."""
     torch.manual_seed(0)
     with torch.device(device):
@@ -29,7 +29,7 @@ def load(random_weights: bool, device: str) -> tuple[Any, dict[str, Any]]:
             config = transformers.LlamaConfig(**SIZES, **HEADS, max_position_embeddings=8192, tie_word_embeddings=True)
             true = transformers.AutoModelForCausalLM.from_config(config).eval()
         else:
-            true = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+            true = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     true.set_attn_implementation("eager")
     models = {name: copy.deepcopy(true) for name in ("sdpa", ops.register_with_transformers())}
     for name, model in models.items():
@@ -85,8 +85,8 @@ def padded_batch(batch: int, length: int) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def main(random_weights: bool, steps: int = 16) -> None:
-    true, models = load(random_weights, "cuda")
+def main(random_weights: bool, steps: int = 16, source: str = NAME) -> None:
+    true, models = load(random_weights, "cuda", source)
     print_errors(true, models, *padded_batch(4, 300), steps=4)
     tokens, mask = padded_batch(8, 4096)
     print_rates("8 prompts of 4,096", models, tokens.numel(), lambda model: model(tokens, logits_to_keep=1))
@@ -103,5 +103,8 @@ def main(random_weights: bool, steps: int = 16) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Compare our attention with SDPA inside SmolLM2-135M.")
-    parser.add_argument("--random-weights", action="store_true", help="build it from its sizes, with no download")
-    main(parser.parse_args().random_weights)
+    weights = parser.add_mutually_exclusive_group()
+    weights.add_argument("--model", default=NAME, help="a checkpoint of that model, by its name or its folder")
+    weights.add_argument("--random-weights", action="store_true", help="build it from its sizes, with no download")
+    arguments = parser.parse_args()
+    main(arguments.random_weights, source=arguments.model)
