@@ -1,5 +1,5 @@
 # @package _global_
-# For `python -m runner profile`, which gives how long each function of `runner.ops` that has a plan keeps the host.
+# For `python -m runner profile`, which gives how long attention, DSA, Mamba-3 and the fusions keep the host.
 sampling: {warmup_s: 0.05, budget_s: 0.2}
 counters: false
 parts:

@@ -54,7 +54,7 @@ def forward(
     if cutlass.const_expr(tiling.cluster_size > 1):
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
-    if warp == 2:  # the scheduler needs only its own barriers, and all the others wait for its first item
+    if warp == 2:  # the scheduler needs only its own barriers
         cute.arch.sync_warp()
         cute.arch.barrier_arrive(barrier_id=START, number_of_threads=128 * (tiling.warpgroups + 1))
     else:
