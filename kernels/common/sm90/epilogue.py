@@ -70,11 +70,6 @@ def runs_of(values: list[Float32], column: Int32, dtype: Any) -> Iterator[tuple[
         yield column + 8 * start + cute.arch.lane_idx() % 4 * 8, vector_of(_transposed(words[start : start + 4]), Int32)
 
 
-def _store_predicated(address: Int64, words: cute.Tensor, wanted: cutlass.Boolean) -> None:
-    code = "{\n.reg .pred p;\nsetp.ne.u32 p, $5, 0;\n@p st.global.v4.b32 [$0], {$1, $2, $3, $4};\n}"
-    emit(code, "l,r,r,r,r,r", address, *(words[index] for index in range(4)), Int32(wanted))
-
-
 def store_row(
     values: list[Float32],
     row: Int64,
@@ -83,13 +78,9 @@ def store_row(
     results: Results,
     tiling: Tiling,
     dtype: Any,
-    predicated: bool = True,
 ) -> None:
-    """Predicated stores let one run's shuffles overlap the next one's, which a branch round each store prevents."""
+    """The stores are predicated. A branch round each would keep one run's shuffles from overlapping the next one's."""
+    code = "{\n.reg .pred p;\nsetp.ne.u32 p, $5, 0;\n@p st.global.v4.b32 [$0], {$1, $2, $3, $4};\n}"
     for own, run in runs_of(values, column, dtype):
-        if predicated:
-            address = results.out + row * (2 * tiling.value_dim) + Int64(2 * own)
-            _store_predicated(address, run, wanted & has_column(own, tiling))
-        else:
-            target = at(results.out, Int32, row * (tiling.value_dim // 2) + (own >> 1), 4)
-            store_if(target, run, wanted & has_column(own, tiling))
+        address = results.out + row * (2 * tiling.value_dim) + Int64(2 * own)
+        emit(code, "l,r,r,r,r,r", address, *(run[word] for word in range(4)), Int32(wanted & has_column(own, tiling)))

@@ -110,8 +110,7 @@ def _epilogue(mainloop: Mainloop, item: WorkTile, load: Load, gate: Operand, wor
         values = [mainloop.acc[index] * factor for index in softmax.row_of(mainloop.acc, half)]
         for index in range(size // 4 if is_packed else 0):
             values[index] += coarse[index // 2][index % 2] * Float32(gates[half][index // 2][index % 2])
-        # For tiled rows, predicated stores make ptxas order the main loop differently, and the kernel about 3% slower.
-        store_row(values, row, Int32(0), token >= 0, results, mainloop.tiling, mainloop.dtype, predicated=is_packed)
+        store_row(values, row, Int32(0), token >= 0, results, mainloop.tiling, mainloop.dtype)
 
 
 @cute.jit
