@@ -2,7 +2,6 @@
 
 import math
 import stat
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -44,10 +43,8 @@ def test_the_host_time_is_of_calls_with_no_check_between_them_but_the_last_is_ch
     operator = Operator(normal(device, torch.float32, 64), lambda x: 2 * x, torch.float32)
     attempt = Trial(operator, Backend("double", lambda: double, inplace=inplace), Conditions(device, "wall"))
     attempt.check(attempt.solve())
-    subject = attempt.subject
-    monkeypatch.setattr(
-        subject, "_judge", partial(lambda judge, *a: events.append("check") or judge(*a), subject._judge)
-    )
+    subject, judge = attempt.subject, attempt.subject._judge
+    monkeypatch.setattr(subject, "_judge", lambda *given: events.append("check") or judge(*given))
     events.clear()
     assert host_time(subject) > 0
     assert len(events) > 3 and events.index("check") == len(events) - 1

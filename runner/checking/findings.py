@@ -37,7 +37,7 @@ def findings(subject: Subject) -> dict[str, Any]:
         "dtype contract": backend.cast,
         "input adapter": backend.adapt_inputs,
         "output adapter": backend.adapt_outputs,
-        "in-place inputs restored": backend.inplace or subject.operator.inplace,
+        "in-place inputs restored": subject.inplace,
     }
     outputs = {name: _output(*judged) for name, judged in subject.judge.judged.items()}
     fields: dict[str, Any] = {"outputs": outputs, "setup_s": subject.setup_s or None}

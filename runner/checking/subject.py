@@ -50,6 +50,11 @@ class Subject:
     def flags(self) -> list[str]:
         return ["weak"] * bool(self.judge.doubts) if self.is_judged else ["unchecked"]
 
+    @property
+    def inplace(self) -> set[str]:
+        """The inputs that a call may overwrite."""
+        return {*self.operator.inplace, *self.backend.inplace}
+
     def set_up(self) -> None:
         """Import the function and call it once, which compiles and tunes it."""
         started, workload = time.perf_counter(), self.workload
@@ -257,7 +262,7 @@ class Subject:
         return output.untyped_storage().data_ptr() in addresses
 
     def _check_inputs(self, buffers: Buffers, index: int) -> None:
-        if self.is_judged and (damage := buffers.damage(index, {*self.operator.inplace, *self.backend.inplace})):
+        if self.is_judged and (damage := buffers.damage(index, self.inplace)):
             raise Wrong(damage)
 
 

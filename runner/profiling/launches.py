@@ -30,8 +30,7 @@ def host_time(subject: Subject) -> float:
     Only the last call is checked, since a check drives the function's code out of the processor's caches.
     """
     workload = subject.workload
-    changes_inputs = subject.operator.inplace or subject.backend.inplace
-    can_repeat = not (changes_inputs or workload.conditions.backward or workload.reference.is_random)
+    can_repeat = not (subject.inplace or workload.conditions.backward or workload.reference.is_random)
     times: list[float] = []
     ends = time.monotonic() + HOST_S
     while len(times) < FEWEST_HOST_CALLS or time.monotonic() < ends:

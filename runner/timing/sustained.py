@@ -49,7 +49,7 @@ class Sustained(Wall):
     def __call__(self, turns: Sequence[Turn]) -> list[float]:
         for subject, index in turns:
             if subject not in self._call_us:
-                if subject.operator.inplace or subject.backend.inplace:
+                if subject.inplace:
                     raise MeasurementError(
                         "timer=sustained repeats a call on the same inputs, and this one changes them"
                     )
